@@ -1,0 +1,31 @@
+"""Where the bundled files are, and how results get to disk."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def bundled(folder: str) -> Path:
+    """The `data` or `notebooks` folder: inside the package when installed, beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    installed = package / "_bundled" / folder
+    return installed if installed.is_dir() else package.parent / folder
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    """Replace `path` whole or not at all, so that a crash can't damage an earlier result."""
+    if Path(path).exists() and not Path(path).is_file():  # a pipe or a device must not be replaced
+        Path(path).write_bytes(content)
+        return
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"can't write {path}: the folder {target.parent} doesn't exist; create it first")
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,79 @@
+"""One look for every figure. Only drawing code imports this, and it never touches pyplot's global state."""
+
+import base64
+import html
+import io
+import textwrap
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
+BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (
+    "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#B5A800",
+)  # fmt: skip
+INK, GREY, PALE = "#222222", "#777777", "#DDDDDD"
+PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW, GREY)
+WIDTH, DPI = 8.4, 100
+
+
+class Picture(Figure):
+    """A matplotlib Figure that a notebook shows with alt text, whatever the backend."""
+
+    alt = ""
+
+    def png(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=DPI, facecolor="white", metadata={"Software": None})
+        return buffer.getvalue()
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return png_bundle(self.png(), self.alt)
+
+
+def png_bundle(png: bytes, alt: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    data = base64.b64encode(png).decode()
+    # JupyterLab ignores an image's alt metadata, so the same picture goes out as HTML too.
+    tag = f'<img alt="{html.escape(alt)}" style="max-width:100%" src="data:image/png;base64,{data}">'
+    return {"image/png": data, "text/html": tag, "text/plain": alt}, {"image/png": {"alt": alt}}
+
+
+def literal(text: str) -> str:
+    """Keep matplotlib from reading a user's dollar signs as mathematics."""
+    return text.replace("$", r"\$")
+
+
+def picture(
+    title: str, columns: int = 1, *, height: float = 3.3, left: float = 0.85, gap: float = 0.3, legend: int = 0
+) -> tuple[Picture, list[Axes]]:
+    """A titled row of axes, with room below for `legend` lines of a legend.
+
+    Margins are fixed, in inches, because a layout engine would double a slider's redraw time.
+    """
+    lines = textwrap.wrap(title, 88) or [""]
+    top, bottom = 0.45 + 0.21 * len(lines), 0.58 + 0.25 * legend
+    height += 0.25 * legend + 0.21 * (len(lines) - 1)
+    figure = Picture(figsize=(WIDTH, height), dpi=DPI, facecolor="white")
+    figure.alt = title
+    heading = literal("\n".join(lines))
+    figure.suptitle(heading, x=0.015, y=1 - 0.1 / height, ha="left", fontsize=11, fontweight="bold", color=INK)
+    margins = {"left": left / WIDTH, "right": 0.975, "top": 1 - top / height, "bottom": bottom / height, "wspace": gap}
+    row = list(figure.subplots(1, columns, squeeze=False, gridspec_kw=margins)[0])
+    for axes in row:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["left", "bottom"]].set_color(GREY)
+        axes.tick_params(labelsize=9, color=GREY)
+        axes.xaxis.label.set_fontsize(9.5)
+        axes.yaxis.label.set_fontsize(9.5)
+        axes.locator_params(nbins=5)
+    return figure, row
+
+
+def subtitle(axes: Axes, text: str) -> None:
+    axes.set_title(literal(text), fontsize=10, loc="left", color=INK)
+
+
+def legend_below(figure: Figure, axes: Axes, columns: int = 4) -> None:
+    handles, labels = axes.get_legend_handles_labels()
+    figure.legend(handles, map(literal, labels), loc="lower center", ncols=columns, frameon=False, fontsize=9)

@@ -1,0 +1,49 @@
+"""Numbers and tables as text and HTML."""
+
+import html
+from collections.abc import Sequence
+
+
+def format_bytes(size: float) -> str:
+    """Decimal units, three significant figures: `1.25 MB`."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
+
+
+def format_error(error: float) -> str:
+    return f"{error:.0e}" if 0 < error < 1e-3 else f"{error:.3g}"
+
+
+def format_numbers(numbers: Sequence[float], most: int = 8) -> str:
+    shown = [f"{round(number, 4) + 0:.3g}" for number in numbers[:most]]
+    return ", ".join(shown) + (", …" if len(numbers) > most else "")
+
+
+def shorten(text: str, width: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def plural(number: int, noun: str) -> str:
+    ending = "" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
+    return f"{number:,} {noun}{ending}"
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * width for width in widths]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in (header, rule, *rows))
+
+
+def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
+
+    return f"<table><thead>{line('th', header)}</thead><tbody>{''.join(line('td', r) for r in rows)}</tbody></table>"

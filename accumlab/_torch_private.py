@@ -1,0 +1,108 @@
+"""Every use of a private torch name. tests/test_torch_private.py has a test for each function here."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Node = Any  # torch.autograd.graph.Node doesn't declare what each operation's node adds
+State = Literal["alive", "freed", "changed", "unknown"]
+BatchNorm = _BatchNorm
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every operation below autograd, without switching `torch.compile` off."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply a function inside nested lists, tuples and dicts. What has its own `.to` counts as a leaf."""
+    return _pytree.tree_map(function, tree, is_leaf=lambda value: hasattr(value, "to"))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def sequence_number(node: Node) -> int:
+    """Nodes are numbered in the order in which a thread's forward pass made them."""
+    return node._sequence_nr()
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The strided tensors that hold a tensor's bytes."""
+    if tensor.layout == torch.strided:
+        return [tensor]
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]  # the public accessors refuse an uncoalesced gradient
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
+
+@dataclass(frozen=True)
+class SavedSlot:
+    name: str
+    state: State
+    tensor: Tensor | None = None
+    complaint: str = ""  # what backward would say about it
+
+
+_slot_names: dict[type, list[str]] = {}
+
+
+def saved_slots(node: Node) -> Iterator[SavedSlot]:
+    """What a node saved for backward. The caller must not keep the tensors."""
+    kind = type(node)
+    if kind not in _slot_names:
+        _slot_names[kind] = [name[11:] for name in dir(kind) if name.startswith("_raw_saved_")]
+    for name in _slot_names[kind]:
+        try:
+            raw = getattr(node, "_raw_saved_" + name)
+        except RuntimeError:  # a freed list of tensors raises already here
+            yield SavedSlot(name, "freed")
+            continue
+        slots = raw if isinstance(raw, tuple) else (raw,)
+        if any(slot.unpack_hook is not None for slot in slots):  # unpacking would rerun a checkpoint
+            yield SavedSlot(name, "unknown")
+            continue
+        state: State = "alive"
+        complaint = ""
+        try:
+            getattr(node, "saved_tensors" if name == "tensors" and hasattr(kind, "saved_tensors") else "_saved_" + name)
+        except RuntimeError as error:
+            complaint = str(error)
+            state = "changed" if "inplace" in complaint else "freed" if "second time" in complaint else "unknown"
+        tensors = [data for slot in slots if isinstance(data := slot.data, Tensor)]
+        if len(tensors) > 1 and state == "changed":  # a list reports its first change only, so name no single one
+            yield SavedSlot(name, state, None, complaint)
+            state = "unknown"
+        yield from (SavedSlot(name, state, tensor, complaint) for tensor in tensors)
+        if not tensors and state != "alive":
+            yield SavedSlot(name, state, None, complaint)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """True for `torch.compile(module)` and after `module.compile()`."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def ddp_empty_forward(ddp: Any, output: Tensor) -> Tensor:
+    """DistributedDataParallel's work around a forward pass (collectives, arming the reducer) without the pass."""
+    ddp._pre_forward(None)
+    return ddp._post_forward(output)
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The CPU's flash attention, which also runs on `meta`."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]

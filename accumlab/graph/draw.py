@@ -1,0 +1,71 @@
+"""Turn a folded graph into Graphviz source. Blue leaves, grey nodes, orange saves and green outputs are torchviz's."""
+
+from collections import defaultdict
+
+from accumlab._text import shorten
+from accumlab.graph.fold import Box, fold, is_plumbing
+from accumlab.graph.read import Graph
+from accumlab.graph.render import escape, render_dot
+
+# Each state differs in words and border as well as colour.
+_FILL = {"alive": "orange", "freed": "white", "changed": "#7B2D8B", "unknown": "#EEEEEE"}
+_INK = {"alive": "black", "freed": "#B22400", "changed": "white", "unknown": "black"}
+_BORDER = {
+    "freed": 'border="2" color="#B22400" style="dashed"',
+    "changed": 'border="3" color="#7B2D8B"',
+}
+
+
+def draw(graph: Graph) -> str:
+    boxes = fold(graph)
+    home = {index: f"op{place}" for place, box in enumerate(boxes) for index in box.members}
+    statements = [f"op{place} [label={_box_label(box)}]" for place, box in enumerate(boxes)]
+
+    edges: dict[tuple[str, str], None] = {}
+    users: dict[int, dict[str, None]] = defaultdict(dict)
+    links = [(parent, home[index]) for index in home for parent in graph.nodes[index].inputs]
+    shown = 4
+    for place, (index, shape) in enumerate(graph.outputs):
+        name = f"out{min(place, shown - 1)}"
+        if place < shown:
+            rest = len(graph.outputs) - place
+            text = f"{rest} more outputs" if place == shown - 1 and rest > 1 else f"output {list(shape) or '(scalar)'}"
+            statements.append(f"{name} [label={_table([_row(text, '#CAFF70')])}]")
+        links.append((index, name))
+    for parent, user in links:
+        if is_plumbing(graph, parent):
+            node = graph.nodes[parent]
+            users[parent if node.name else node.inputs[0]][user] = None
+        elif home[parent] != user:
+            edges[home[parent], user] = None
+
+    # Leaves that feed the same boxes share one box.
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for index, fed in users.items():
+        node = graph.nodes[index]
+        groups[tuple(fed)].append(f"{shorten(node.name or '', 34)} {list(node.shape or ())}")
+    for place, (targets, names) in enumerate(groups.items()):
+        names = names if len(names) <= 3 else [*names[:2], f"and {len(names) - 2:,} more"]
+        statements.append(f"leaf{place} [label={_table([_row(name, 'lightblue') for name in names])}]")
+        statements += [f'leaf{place} -> {target} [color="#5B9BB5"]' for target in targets]
+    statements += [f"{source} -> {target} [weight=4]" for source, target in edges]
+
+    return render_dot(
+        f"digraph {{ graph [ranksep=0.22 nodesep=0.25 pad=0.12 fontname=Helvetica fontsize=12 labelloc=t "
+        f"label=<<b>{escape(graph.summary())}</b><br/> >]; node [shape=plain fontname=Helvetica fontsize=11]; "
+        f'edge [arrowsize=0.6 color="#555555"]; {"; ".join(statements)} }}'
+    )
+
+
+def _box_label(box: Box) -> str:
+    rows = [_row(line, "lightgrey") for line in box.heading()]
+    rows += [_row(text, _FILL[state], _INK[state]) for state, text in box.notes()]
+    return _table(rows, _BORDER.get(box.state or "", 'border="1"'))
+
+
+def _row(text: str, fill: str, ink: str = "black") -> str:
+    return f'<tr><td bgcolor="{fill}"><font color="{ink}">{escape(text)}</font></td></tr>'
+
+
+def _table(rows: list[str], border: str = 'border="1"') -> str:
+    return f'<<table {border} cellborder="0" cellspacing="0" cellpadding="3">{"".join(rows)}</table>>'

@@ -1,0 +1,43 @@
+"""Draw memory traces."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from accumlab._plotting import BLUE, GREY, ORANGE, RED, Picture, legend_below, picture, subtitle
+from accumlab._text import format_bytes
+from accumlab.memory.trace import MemoryTrace
+
+COLOURS = {"other": GREY, "gradients": BLUE, "activations": ORANGE}
+MOST_POINTS = 1500
+
+
+def unit_for(size: float) -> tuple[str, float]:
+    return ("GB", 1e9) if size >= 2e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+
+
+def plot_traces(traces: Mapping[str, MemoryTrace], title: str, limit: float | None = None) -> Picture:
+    """Memory over time for each trace, side by side on one scale."""
+    figure, row = picture(title, len(traces), gap=0.08, legend=1)
+    top = max(1, limit or 0, *(trace.peak_bytes for trace in traces.values()))
+    unit, scale = unit_for(top)
+    for axes, (name, trace) in zip(row, traces.items(), strict=True):
+        layers = np.array([trace.timeline[kind] for kind in COLOURS]) / scale
+        # Thin a long trace by keeping each stretch's highest point, so that the peak survives.
+        stretches = np.array_split(np.arange(layers.shape[1]), min(MOST_POINTS, layers.shape[1]))
+        total = layers.sum(0)
+        kept = [stretch[total[stretch].argmax()] for stretch in stretches]
+        axes.stackplot(kept, layers[:, kept], labels=list(COLOURS), colors=list(COLOURS.values()), step="post", lw=0)
+        if limit is not None:
+            axes.axhline(limit / scale, color=RED, linestyle="--", label="limit")
+        subtitle(axes, f"{name}{': ' if name else ''}peak {format_bytes(trace.peak_bytes)}")
+        axes.set(
+            ylim=(0, 1.05 * top / scale), xlim=(0, max(1, layers.shape[1] - 1)), xlabel="time (allocations, releases)"
+        )
+        axes.locator_params(axis="x", nbins=3)
+        axes.tick_params(labelleft=axes is row[0])
+    row[0].set_ylabel(f"live tensors ({unit})")
+    legend_below(figure, row[0])
+    peaks = "; ".join(f"{name} peaks at {format_bytes(trace.peak_bytes)}" for name, trace in traces.items() if name)
+    figure.alt = f"{title}. {peaks}".strip()
+    return figure

@@ -1,0 +1,102 @@
+"""Follow every storage that an operation allocates, until it dies."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accumlab._device import AllocatorPeak
+from accumlab._text import format_bytes
+from accumlab._torch_private import DispatchMode, dense_parts, in_backward
+from accumlab.memory.trace import MemoryTrace
+
+
+@contextmanager
+def track_memory(device: str | torch.device | None = None, limit: float | None = None) -> Iterator[MemoryTrace]:
+    """Count the bytes of the tensors allocated inside the block, on one device or (None) on all, `meta` included.
+
+    With `limit`, in bytes, the operation that goes over it raises `torch.OutOfMemoryError`. Scratch space inside an
+    operation and tensors made by other Python threads are not seen.
+    """
+    if limit is not None and (isinstance(limit, str) or not limit >= 0):
+        raise ValueError(f"limit={limit!r} is not a size; pass a number of bytes, such as 50e6, or None")
+    where = None if device is None else torch.device(device)
+    trace = MemoryTrace()
+    counter = _Counter(trace, where, limit)
+    allocator = AllocatorPeak.start(where)
+    try:
+        with counter:
+            yield trace
+    finally:
+        counter.storages.clear()  # drops the callbacks, so that later releases leave the trace as it ended
+        trace.allocator_peak_bytes = allocator.stop() if allocator else None
+
+
+class _Counter(DispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, trace: MemoryTrace, device: torch.device | None, limit: float | None) -> None:
+        super().__init__()
+        self.trace, self.device, self.limit = trace, device, limit
+        self.storages: dict[int, tuple[weakref.ref[Any], str, int]] = {}
+        self.lock = threading.RLock()  # on a GPU, backward has threads of its own
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # a wrapper subclass comes back as operations on its plain tensors
+        kwargs = kwargs or {}
+        inputs = list(_tensors((args, *kwargs.values())))
+        # torch.tensor and from_numpy allocate out of sight, then announce the result with lift_fresh.
+        fresh = func is torch.ops.aten.lift_fresh.default
+        before = {} if fresh else {id(storage): (storage, storage.nbytes()) for storage in self._storages(inputs)}
+        before.update((id(arg), (arg, arg.nbytes())) for arg in args if isinstance(arg, torch.UntypedStorage))
+
+        result = func(*args, **kwargs)
+
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            kind = "activations"
+        else:
+            kind = "gradients" if in_backward() else "other"
+        for storage in self._storages(list(_tensors(result))):
+            key, size = id(storage), storage.nbytes()
+            known = self.storages.get(key)
+            if known and size == known[2] or not known and key in before and size <= before[key][1]:
+                continue  # a view, or a change in place
+            self._count(storage, known[1] if known else kind, size, func)
+        return result
+
+    def _storages(self, tensors: list[Tensor]) -> Iterator[torch.UntypedStorage]:
+        for tensor in tensors:
+            wanted, found = self.device, tensor.device
+            if wanted is None or found.type == wanted.type and wanted.index in (None, found.index or 0):
+                yield from (part.untyped_storage() for part in dense_parts(tensor))
+
+    def _count(self, storage: torch.UntypedStorage, kind: str, size: int, func: Any) -> None:
+        key = id(storage)
+        with self.lock:
+            self._release(key)
+            if self.limit is not None and self.trace.live_bytes + size > self.limit:
+                raise torch.OutOfMemoryError(
+                    f"out of memory: {func} tried to allocate {format_bytes(size)} with "
+                    f"{format_bytes(self.trace.live_bytes)} in use, and track_memory's limit is "
+                    f"{format_bytes(self.limit)}. Use a smaller micro-batch, or raise the limit."
+                )
+            self.storages[key] = (weakref.ref(storage, lambda _: self._release(key)), kind, size)
+            self.trace._add(kind, size)
+
+    def _release(self, key: int) -> None:
+        with self.lock:
+            if known := self.storages.pop(key, None):
+                self.trace._add(known[1], -known[2])
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)

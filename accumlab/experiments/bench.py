@@ -1,0 +1,162 @@
+"""Run one scheme on a fresh copy of a task's model, for its gradient, its memory or its time."""
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from accumlab import _device
+from accumlab._torch_private import map_leaves
+from accumlab._types import Batch, Scheme
+from accumlab.exact.window import scalar
+from accumlab.experiments.gradients import gradient_of
+from accumlab.experiments.tasks import Task
+from accumlab.graph.walk import is_leaf, walk
+from accumlab.memory import MemoryTrace, track_memory
+
+PRECISIONS = ("float64", "float32", "bfloat16", "float16")
+FLOAT16_SCALE = 1024.0  # against underflow; every figure is a ratio of gradients, so it cancels
+T = TypeVar("T")
+
+
+class Bench:
+    """The first `batch_size` samples of a task, on a device, in a precision, under a memory limit."""
+
+    def __init__(
+        self, task: Task, batch_size: int, device: str | torch.device, precision: str | None, limit: float | None
+    ) -> None:
+        if precision not in (None, *PRECISIONS):
+            raise ValueError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+        trained = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
+        if not trained:
+            raise ValueError("the model has no parameter that requires grad; unfreeze at least one")
+        self.precision = precision or str(trained[0].dtype).removeprefix("torch.")
+        self.dtype = None if precision is None else torch.float64 if precision == "float64" else torch.float32
+        self.autocast = getattr(torch, precision) if precision in ("bfloat16", "float16") else None
+        self.device = _device.resolve(device, float64=self.precision == "float64")
+        self.parameters = sum(parameter.numel() for parameter in trained)
+        self.limit = limit
+        self.samples = _first(task.samples, batch_size)
+        self.task = replace(
+            task,
+            loss_fn=self._in_precision(task.loss_fn, scaled=True),
+            encode=task.encode and self._in_precision(task.encode, scaled=False),
+            joint_loss=task.joint_loss and self._in_precision(task.joint_loss, scaled=True),
+        )
+
+    def _in_precision(self, function: Callable[..., Any], scaled: bool) -> Callable[..., Any]:
+        def wrapped(*args: Any) -> Any:
+            with torch.autocast(self.device.type, self.autocast):
+                result = function(*args)
+            return result.float() * FLOAT16_SCALE if scaled and self.autocast == torch.float16 else result
+
+        return function if self.autocast is None else wrapped
+
+    def _place(self, value: Any) -> Any:
+        if isinstance(value, Tensor):  # a copy, in case a scheme changes its batch in place
+            return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)
+        return value.to(self.device) if hasattr(value, "to") else value
+
+    def window(self, size: int) -> list[Batch]:
+        groups = (self.samples[start : start + size] for start in range(0, len(self.samples), size))
+        return [map_leaves(self._place, self.task.collate(group)) for group in groups]
+
+    def model(self) -> nn.Module:
+        try:
+            model = copy.deepcopy(self.task.model)
+        except (RuntimeError, TypeError) as error:
+            if _device.is_out_of_memory(error):
+                raise
+            raise ValueError(f"compare can't copy the model ({error}); detach or drop what it has stored") from error
+        model.zero_grad()
+        return model.to(device=self.device, dtype=self.dtype)
+
+    def require_own_gradient(self, size: int) -> None:
+        """A loss_fn that closes over the user's model would train that one and leave the copy untouched."""
+        originals = {id(parameter) for parameter in self.task.model.parameters()}
+        buffers = [(buffer, buffer.clone()) for buffer in self.task.model.buffers()]
+        try:
+            with _device.seeded(0, self.device):
+                loss = scalar(self.task.loss_fn(self.model(), self.window(size)[0]))
+        finally:
+            for buffer, value in buffers:
+                if not torch.equal(buffer, value):
+                    buffer.detach().copy_(value)
+        if not loss.requires_grad or any(is_leaf(n) and id(n.variable) in originals for n in walk([loss.grad_fn])):
+            raise no_gradient()
+
+    def gradient(self, scheme: Scheme, size: int, seed: int = 0) -> tuple[Tensor, bool]:
+        """The scheme's gradient, and whether it drew random numbers."""
+        model, window = self.model(), self.window(size)
+        with _device.seeded(seed, self.device), _device.full_precision(self.device):
+            before = _device.RandomState([self.device])
+            with nullcontext() if self.limit is None else track_memory(self.device, self.limit):
+                scheme(model, self.task.loss_fn, window, self.task.count)
+            return gradient_of(model), before.has_moved()
+
+    def own_gradients(self, size: int) -> list[Tensor]:
+        """Each micro-batch's gradient alone, with the random numbers that a scheme's pass would give it."""
+        model, gradients = self.model(), []
+        window = self.window(size)
+        with _device.seeded(0, self.device), _device.full_precision(self.device):
+            for batch in window:
+                model.zero_grad()
+                if float(self.task.count(batch)):
+                    self.task.loss_fn(model, batch).backward()
+                gradients.append(gradient_of(model))
+        return gradients
+
+    def memory(self, scheme: Scheme, size: int) -> MemoryTrace:
+        model, window = self.model(), self.window(size)
+        with _device.seeded(0, self.device), track_memory(self.device, self.limit) as trace:
+            scheme(model, self.task.loss_fn, window, self.task.count)
+        return trace
+
+    def seconds(self, scheme: Scheme, size: int, repeats: int) -> float:
+        """The quickest of a few runs: other work on the machine only ever adds time."""
+        model, window = self.model(), self.window(size)
+        times: list[float] = []
+        with _device.seeded(0, self.device):
+            while len(times) < repeats and sum(times) < 2:
+                model.zero_grad()
+                start = _device.clock(self.device)
+                scheme(model, self.task.loss_fn, window, self.task.count)
+                times.append(_device.clock(self.device) - start)
+        return min(times)
+
+    def if_it_fits(self, work: Callable[[], T]) -> T | None:
+        try:
+            return work()
+        except Exception as error:
+            if not _device.is_out_of_memory(error):
+                raise
+        self.release()  # out here, where the traceback no longer holds the tensors
+        return None
+
+    def release(self) -> None:
+        if self.limit is None:  # a pretend limit has nothing to hand back, and collecting garbage is slow
+            _device.release_memory(self.device)
+
+
+def no_gradient() -> ValueError:
+    return ValueError(
+        "the copy of the model got no gradient, or the original would have got some: loss_fn(model, batch) must "
+        "compute its loss from the `model` that it is given, without detaching it"
+    )
+
+
+def _first(samples: Any, size: int) -> list[Any]:
+    indexed = hasattr(samples, "__len__") and not isinstance(samples, torch.utils.data.IterableDataset)
+    with _device.seeded(0):  # a Dataset may augment at random
+        if indexed and hasattr(samples, "__getitem__"):
+            found = [samples[index] for index in range(min(size, len(samples)))]
+        else:
+            found = list(islice(samples, size))
+    if len(found) < size:
+        raise ValueError(f"batch_size={size} is more than the task's {len(found)} samples; pass at most that many")
+    return found

@@ -1,0 +1,186 @@
+"""Measure schemes against the big batch."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from accumlab import _device
+from accumlab._types import Scheme
+from accumlab.exact import BatchNormWarning
+from accumlab.experiments import schemes as bundled_schemes
+from accumlab.experiments import tasks
+from accumlab.experiments.bench import Bench, no_gradient
+from accumlab.experiments.gradients import cosine, fit_weights, gradient_error
+from accumlab.experiments.results import Comparison, Row, versions
+from accumlab.experiments.schemes import Choice, big_batch
+from accumlab.experiments.tasks import Task
+
+MEASURES = ("weights", "memory", "time")
+MOST_FITTED = 1 << 25  # micro-batches × parameters; fitting weights holds every micro-batch's gradient at once
+Progress = Callable[[int, int, str], None]
+
+
+def compare(
+    task: Task | str,
+    schemes: Choice = None,
+    *,
+    batch_size: int,
+    micro_batch_size: int,
+    device: str | torch.device = "auto",
+    precision: str | None = None,
+    limit: float | None = None,
+    measure: Collection[str] = MEASURES,
+    repeats: int = 5,
+) -> Comparison:
+    """A row for each scheme, on the task's first `batch_size` samples taken `micro_batch_size` at a time.
+
+    Each scheme runs on its own copy of the model. `precision` casts to float64 or float32, or autocasts to bfloat16
+    or float16; `limit` is a memory limit in bytes. The error is always measured, and `measure` picks what else.
+    """
+    return sweep(
+        task,
+        schemes,
+        batch_size=batch_size,
+        micro_batch_sizes=[micro_batch_size],
+        device=device,
+        precision=precision,
+        limit=limit,
+        measure=measure,
+        repeats=repeats,
+    )
+
+
+def sweep(
+    task: Task | str,
+    schemes: Choice = None,
+    *,
+    batch_size: int,
+    micro_batch_sizes: Sequence[int],
+    device: str | torch.device = "auto",
+    precision: str | None = None,
+    limit: float | None = None,
+    measure: Collection[str] = MEASURES,
+    repeats: int = 5,
+    progress: Progress | None = None,
+) -> Comparison:
+    """`compare` at several micro-batch sizes. `progress(done, total, what)` is called before each row."""
+    _check(batch_size, micro_batch_sizes, measure, repeats)
+    batch_size, sizes = int(batch_size), list(dict.fromkeys(map(int, micro_batch_sizes)))
+    if not isinstance(task, Task | str):
+        raise TypeError(f"task must be a Task or a bundled task's name, not a {type(task).__name__}")
+    task = tasks.bundled(task, batch_size) if isinstance(task, str) else task
+    bench = Bench(task, batch_size, device, precision, limit)
+    chosen = bundled_schemes.choose(schemes, bench.task)
+    total = sum(1 if scheme is big_batch else len(sizes) for _, scheme in chosen)
+    rows: list[Row] = []
+    with torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", BatchNormWarning)  # the error column says it better
+        if progress:
+            progress(0, total, "the reference gradient")
+        reference = _reference(bench, batch_size, min(sizes))
+        for size in sizes:
+            parts = None
+            if "weights" in measure and bench.parameters * -(-batch_size // size) <= MOST_FITTED:
+                parts = _own_gradients(bench, size)
+            for name, scheme in chosen:
+                if scheme is big_batch and size != sizes[0]:
+                    continue
+                row = Row(name, micro_batch_size=batch_size if scheme is big_batch else size)
+                if progress:
+                    progress(len(rows), total, f"{name}, micro-batches of {row.micro_batch_size}")
+                rows.append(_measure(bench, row, scheme, reference.gradient, parts, measure, repeats))
+    settings = {
+        "task": task.name,
+        "parameters": bench.parameters,
+        "batch_size": batch_size,
+        "micro_batch_sizes": sizes,
+        "precision": bench.precision,
+        "limit": limit,
+    }
+    return Comparison(
+        tuple(rows), _device.describe(bench.device), versions(), settings, reference.name, reference.noise_floor
+    )
+
+
+def _check(batch_size: int, sizes: Sequence[int], measure: Collection[str], repeats: int) -> None:
+    if not sizes:
+        raise ValueError("micro_batch_sizes is empty; pass at least one size")
+    for name, value in [("batch_size", batch_size), ("repeats", repeats), *(("micro_batch_size", s) for s in sizes)]:
+        if not isinstance(value, Integral) or value < 1:
+            raise ValueError(f"{name}={value!r} is not possible; pass a whole number, 1 or more")
+    if max(sizes) > batch_size:
+        raise ValueError(
+            f"micro_batch_size={max(sizes)} is larger than batch_size={batch_size}; pass a value from 1 to {batch_size}"
+        )
+    if not set(measure) <= set(MEASURES):
+        raise ValueError(f"measure={measure!r} is not known; pass a list with any of {', '.join(MEASURES)}")
+
+
+@dataclass(frozen=True)
+class _Reference:
+    name: str
+    gradient: Tensor
+    noise_floor: float | None
+
+
+def _reference(bench: Bench, batch_size: int, smallest: int) -> _Reference:
+    """The big batch's gradient or, if that doesn't fit, the exact scheme's at a size that does."""
+    known = bundled_schemes.available(bench.task)
+    exact = next(name for name in ("gradient_cache", "exact_batchnorm", "accumulate") if name in known)
+    halves = [smallest >> shift for shift in range(smallest.bit_length())]
+    candidates = [("big_batch", batch_size)] + [(exact, size) for size in halves]
+
+    def attempt(name: str, size: int) -> _Reference:
+        gradient, is_random = bench.gradient(known[name], size)
+        if not gradient.any():
+            raise no_gradient()
+        noise = gradient_error(bench.gradient(known[name], size, seed=1)[0], gradient) if is_random else None
+        return _Reference(name if name == "big_batch" else f"{name} in micro-batches of {size}", gradient, noise)
+
+    # With two samples, because BatchNorm takes no fewer.
+    bench.if_it_fits(lambda: bench.require_own_gradient(min(batch_size, 2)))
+    for name, size in candidates:
+        if found := bench.if_it_fits(lambda: attempt(name, size)):  # noqa: B023 (called at once)
+            return found
+    raise torch.OutOfMemoryError("not even one sample at a time fits in memory; use a smaller model or a higher limit")
+
+
+def _own_gradients(bench: Bench, size: int) -> list[Tensor] | None:
+    try:
+        return bench.if_it_fits(lambda: bench.own_gradients(size))
+    except (RuntimeError, ValueError):  # the schemes will meet the same error, and their rows will show it
+        return None
+
+
+def _measure(
+    bench: Bench,
+    row: Row,
+    scheme: Scheme,
+    reference: Tensor,
+    parts: list[Tensor] | None,
+    measure: Collection[str],
+    repeats: int,
+) -> Row:
+    """Separate passes, because counting memory slows a run and holding gradients takes memory."""
+    size = row.micro_batch_size
+    try:
+        gradient, _ = bench.gradient(scheme, size)
+        weights = fit_weights(gradient, parts) if parts else None
+        done = replace(
+            row, error=gradient_error(gradient, reference), cosine=cosine(gradient, reference), weights=weights
+        )
+        if "memory" in measure:
+            trace = bench.memory(scheme, size)
+            done = replace(done, peak_bytes=trace.peak_bytes, allocator_peak_bytes=trace.allocator_peak_bytes)
+        if "time" in measure:
+            done = replace(done, seconds=bench.seconds(scheme, size, repeats))
+        return done
+    except Exception as error:
+        failure, full = f"{type(error).__name__}: {error}", _device.is_out_of_memory(error)
+    if full:
+        bench.release()
+    return replace(row, failure=failure, out_of_memory=full)

@@ -1,0 +1,60 @@
+"""Copy gradients out of a model, and measure one against another."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+PIECE = 1 << 24  # elements widened to float64 at a time
+
+
+def gradient_of(model: nn.Module) -> Tensor:
+    """A copy of all trained parameters' `.grad` as one vector on the CPU. A missing gradient counts as zeros."""
+    parts = [
+        torch.zeros(p.numel(), dtype=p.dtype) if p.grad is None else p.grad.detach().to_dense().flatten().cpu()
+        for p in model.parameters()
+        if p.requires_grad
+    ]
+    if not parts:
+        raise ValueError("the model has no parameter that requires grad; unfreeze at least one")
+    return torch.cat([torch.view_as_real(part).flatten() if part.is_complex() else part for part in parts])
+
+
+def _sums(gradient: Tensor, reference: Tensor) -> list[float]:
+    """‖g − r‖², ‖g‖², ‖r‖² and g·r, in float64."""
+    if gradient.numel() != reference.numel():
+        raise ValueError(f"can't compare {gradient.numel()} numbers with {reference.numel()}; use the same model")
+    total = torch.zeros(4, dtype=torch.float64)
+    pieces = (tensor.detach().cpu().flatten().split(PIECE) for tensor in (gradient, reference))
+    for g, r in ((g.double(), r.double()) for g, r in zip(*pieces, strict=True)):
+        total += torch.stack([(g - r) @ (g - r), g @ g, r @ r, g @ r])
+    return total.tolist()
+
+
+def gradient_error(gradient: Tensor, reference: Tensor) -> float:
+    """‖gradient − reference‖ / ‖reference‖: 0 is the same, and 1 is off by the reference's whole length."""
+    difference, _, size, _ = _sums(gradient, reference)
+    return math.sqrt(difference / size) if size else math.inf if difference else 0.0
+
+
+def cosine(gradient: Tensor, reference: Tensor) -> float:
+    _, length, size, product = _sums(gradient, reference)
+    return product / math.sqrt(length) / math.sqrt(size) if length and size else 0.0
+
+
+def fit_weights(gradient: Tensor, parts: Sequence[Tensor]) -> tuple[float, ...] | None:
+    """The w that bring Σ wᵢ·partᵢ closest to `gradient`, or None if the parts are too alike to tell apart."""
+    basis = torch.stack(list(parts), dim=1).double()
+    if not (basis.isfinite().all() and gradient.isfinite().all()):
+        return None
+    lengths = basis.norm(dim=0)
+    used = lengths > 0  # a micro-batch without labels has no gradient to weight
+    weights = torch.zeros(len(parts), dtype=torch.float64)
+    if used.any():
+        noise = min(1e-3, 30 * torch.finfo(gradient.dtype).eps)
+        fit = torch.linalg.lstsq(basis[:, used] / lengths[used], gradient.double()[:, None], noise, driver="gelsd")
+        if fit.rank < used.sum():
+            return None
+        weights[used] = fit.solution[:, 0] / lengths[used]
+    return tuple(weights.tolist())

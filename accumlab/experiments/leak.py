@@ -1,0 +1,89 @@
+"""The retained-graph leak as an experiment: an LSTM whose state is, or is not, detached between steps."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from accumlab import _device
+from accumlab.experiments import data
+from accumlab.experiments.comparing import Progress
+from accumlab.experiments.results import Leak, LeakRow, versions
+from accumlab.memory import track_memory
+
+CHUNK = 16  # weeks a step
+
+
+def leak(
+    steps: int = 100,
+    *,
+    width: int = 32,
+    batch_size: int = 8,
+    device: str | torch.device = "auto",
+    limit: float | None = None,
+    progress: Progress | None = None,
+) -> Leak:
+    """Train on weekly CO₂ with `retain_graph=True` and with `detach()`, and measure every step of each."""
+    for name, value in {"steps": steps, "width": width, "batch_size": batch_size}.items():
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name}={value!r} is not possible; pass a whole number, 1 or more")
+    where = _device.resolve(device)
+    rows: list[LeakRow] = []
+    for done, scheme in enumerate(("retain_graph", "detach")):
+        if progress:
+            progress(done, 2, scheme)
+        with torch.enable_grad():
+            sizes = _run(_Loop(scheme, width, batch_size, where), steps, limit, timed=False)
+            times = _run(_Loop(scheme, width, batch_size, where), len(sizes), None, timed=True)
+        rows += [
+            LeakRow(scheme, n, int(size), time) for n, (size, time) in enumerate(zip(sizes, times, strict=False), 1)
+        ]
+        if len(times) < steps:
+            rows.append(LeakRow(scheme, len(times) + 1, failure="out of memory"))
+    settings = {"steps": steps, "width": width, "batch_size": batch_size, "limit": limit}
+    return Leak(tuple(rows), _device.describe(where), versions(), settings)
+
+
+class _Loop:
+    def __init__(self, scheme: str, width: int, batch_size: int, device: torch.device) -> None:
+        with _device.seeded(0):
+            self.lstm, self.head = nn.LSTM(1, width).to(device), nn.Linear(width, 1).to(device)
+        changes = data.co2().diff()
+        self.series = torch.stack([changes.roll(-131 * row) for row in range(batch_size)], 1)[..., None].to(device)
+        self.retain, self.device = scheme == "retain_graph", device
+
+    def steps(self) -> Iterator[None]:
+        state: tuple[Tensor, ...] | None = None
+        parameters = [*self.lstm.parameters(), *self.head.parameters()]
+        while True:
+            for start in range(0, len(self.series) - CHUNK, CHUNK):
+                output, state = self.lstm(self.series[start : start + CHUNK], state)
+                loss = F.mse_loss(self.head(output), self.series[start + 1 : start + CHUNK + 1])
+                loss.backward(retain_graph=self.retain)
+                for parameter in parameters:
+                    # Through .data, as old code does: autograd can't see the change, so it leaks instead of raising.
+                    parameter.data.sub_(parameter.grad, alpha=0.01)  # type: ignore[arg-type]
+                    parameter.grad = None
+                if not self.retain:
+                    state = tuple(tensor.detach() for tensor in state)
+                yield
+
+
+def _run(loop: _Loop, steps: int, limit: float | None, timed: bool) -> list[float]:
+    """Each step's time or live bytes, up to the step that runs out of memory."""
+    readings: list[float] = []
+    try:
+        with nullcontext() if timed else track_memory(loop.device, limit) as trace:
+            start = _device.clock(loop.device)
+            for _ in islice(loop.steps(), steps):
+                now = _device.clock(loop.device)
+                readings.append(now - start if trace is None else trace.live_bytes)
+                start = now
+    except RuntimeError as error:
+        if not _device.is_out_of_memory(error):
+            raise
+    _device.release_memory(loop.device)
+    return readings

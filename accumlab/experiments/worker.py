@@ -1,0 +1,56 @@
+"""One rank of `Workers`. Run as a script: jobs come in on standard input, and results go out on standard output."""
+
+import io
+import os
+import pickle
+import queue
+import shutil
+import sys
+import threading
+import traceback
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+
+
+def read_jobs(jobs: "queue.Queue[bytes]", folder: str) -> None:
+    """On a thread, so that the worker ends with its parent even while it waits in a collective."""
+    with suppress(EOFError, OSError, pickle.UnpicklingError), open(os.dup(0), "rb") as source:
+        while True:
+            jobs.put(pickle.load(source))
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def main(rank: int, size: int, backend: str, folder: str) -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever C code prints must stay out of the replies
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+
+    import cloudpickle
+    import torch
+    import torch.distributed as dist
+
+    jobs: queue.Queue[bytes] = queue.Queue()
+    threading.Thread(target=read_jobs, args=(jobs, folder), daemon=True).start()
+    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    torch.set_num_threads(max(1, torch.get_num_threads() // size))
+    store = dist.FileStore(str(Path(folder) / "store"), size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    while True:
+        job = jobs.get()
+        with redirect_stdout(io.StringIO()) as printed:
+            try:
+                function, args, kwargs = pickle.loads(job)
+                reply = cloudpickle.dumps((True, function(rank, device, *args, **kwargs), printed.getvalue()))
+            except Exception:
+                reply = pickle.dumps((False, traceback.format_exc(), printed.getvalue()))
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    sys.path[:] = sys.argv[5:]  # the parent's, so that its modules can be unpickled
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], sys.argv[4])

@@ -1,0 +1,146 @@
+"""Run a notebook's function on several `torch.distributed` ranks, on this machine."""
+
+import pickle
+import queue
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+GRACE = 3.0  # seconds that the other ranks get to report, once one has failed
+
+
+class Workers:
+    """A process group on loopback: NCCL if there is a GPU for each rank, else gloo on the CPU.
+
+    The processes start at the first `run` and stay for the next, because starting takes seconds. They end on
+    `close`, on any failure or interrupt, and with this process, however it ends.
+    """
+
+    def __init__(self, size: int = 2, device: str = "auto") -> None:
+        if not isinstance(size, int) or size < 1:
+            raise ValueError(f"size={size!r} is not possible; pass the number of ranks, 1 or more")
+        gpus = torch.cuda.device_count() if torch.distributed.is_nccl_available() else 0
+        if device not in ("auto", "cpu", "cuda") or device == "cuda" and gpus < size:
+            raise ValueError(f"can't put {size} ranks on {device!r} ({gpus} GPUs with NCCL here); pass 'auto' or 'cpu'")
+        self.size = size
+        self.backend = "nccl" if device != "cpu" and gpus >= size else "gloo"
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._end: Callable[[], object] = lambda: None
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def run(self, function: Callable[..., Any], *args: Any, timeout: float = 300, **kwargs: Any) -> list[Any]:
+        """Call `function(rank, device, *args, **kwargs)` on every rank, and return the results in rank order."""
+        import cloudpickle
+
+        job = cloudpickle.dumps((function, args, kwargs))
+        try:
+            if not self._processes:
+                self._start()
+            for process in self._processes:
+                assert process.stdin
+                with suppress(OSError):  # a dead worker is reported by its reader
+                    pickle.dump(job, process.stdin)
+                    process.stdin.flush()
+            return self._collect(timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._end()
+        self._processes = []
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Workers: {self.size} ranks, {self.backend}>"
+
+    def _start(self) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="accumlab-"))
+        self._replies: queue.Queue[tuple[int, bytes | None]] = queue.Queue()
+        self._end = weakref.finalize(self, _end, self._processes, self._folder)
+        _close_on_interrupt(weakref.ref(self))
+        for rank in range(self.size):
+            command = [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))]
+            command += [str(rank), str(self.size), self.backend, str(self._folder), *sys.path]
+            with (self._folder / f"{rank}.log").open("wb") as log:
+                process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
+            self._processes.append(process)
+            threading.Thread(target=_listen, args=(rank, process, self._replies), daemon=True).start()
+
+    def _collect(self, timeout: float) -> list[Any]:
+        results: dict[int, Any] = {}
+        failures: dict[int, str] = {}
+        deadline = time.monotonic() + timeout
+        while len(results) + len(failures) < self.size and time.monotonic() < deadline:
+            try:
+                rank, reply = self._replies.get(timeout=0.1)  # in short waits, so that Ctrl-C gets through on Windows
+            except queue.Empty:
+                continue
+            if reply is None:
+                log = (self._folder / f"{rank}.log").read_text(errors="replace")[-2000:]
+                succeeded, value, printed = False, f"the process ended.\n{log}", ""
+                results.pop(rank, None)
+            else:
+                succeeded, value, printed = pickle.loads(reply)
+            print(printed, end="")
+            (results if succeeded else failures)[rank] = value
+            if not succeeded:
+                deadline = min(deadline, time.monotonic() + GRACE)
+        if failures:
+            raise RuntimeError("\n".join(f"rank {rank} failed: {text}" for rank, text in failures.items()))
+        if waiting := [str(rank) for rank in range(self.size) if rank not in results]:
+            raise TimeoutError(
+                f"rank {', '.join(waiting)} did not finish in {timeout:g} s: is it waiting for a collective that "
+                "another rank never joined? If the work is just long, pass a larger timeout"
+            )
+        return [results[rank] for rank in range(self.size)]
+
+
+def _listen(rank: int, process: "subprocess.Popen[bytes]", replies: "queue.Queue[tuple[int, bytes | None]]") -> None:
+    assert process.stdout
+    with process.stdout, suppress(EOFError, OSError, pickle.UnpicklingError):
+        while True:
+            replies.put((rank, pickle.load(process.stdout)))
+    replies.put((rank, None))
+
+
+def _end(processes: "list[subprocess.Popen[bytes]]", folder: Path) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.wait()
+        with suppress(OSError):
+            assert process.stdin
+            process.stdin.close()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _close_on_interrupt(reference: "weakref.ref[Workers]") -> None:
+    """In a notebook, an interrupt between two calls of `run` ends the workers too."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+    def after_cell(result: Any) -> None:
+        workers = reference()
+        if workers and isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
+            workers.close()
+
+    if shell is not None:
+        shell.events.register("post_run_cell", after_cell)

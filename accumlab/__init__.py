@@ -1,6 +1,7 @@
 """Gradient accumulation in PyTorch: is this the gradient that one big batch would have given, and what did it cost?"""
 
 from accumlab._version import __version__
+from accumlab.check import watch
 from accumlab.exact import BatchNormWarning, NotExactError, accumulate, accumulate_coupled, windows
 from accumlab.experiments import Task, compare
 from accumlab.graph import snapshot
@@ -16,5 +17,13 @@ __all__ = [
     "compare",
     "snapshot",
     "track_memory",
+    "watch",
     "windows",
 ]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """Called by `%load_ext accumlab`. Adds the `%%check` cell magic."""
+    from accumlab.check.magic import register
+
+    register(shell)

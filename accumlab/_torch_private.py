@@ -1,6 +1,8 @@
 """Every use of a private torch name. tests/test_torch_private.py has a test for each function here."""
 
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -103,6 +105,42 @@ def ddp_empty_forward(ddp: Any, output: Tensor) -> Tensor:
     return ddp._post_forward(output)
 
 
-def fused_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """The CPU's flash attention, which also runs on `meta`."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+def eager_only() -> AbstractContextManager[Any]:
+    """Run compiled functions uncompiled. If the compiler was never loaded there are none, and loading it is slow."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def is_replicated(module: nn.Module) -> bool:
+    """True after the composable `replicate(module)`."""
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    return composable is not None and isinstance(module, composable.DDP)
+
+
+# Functions that the checker wraps, as (owner, attribute). Every backward and autograd.grad goes through the first;
+# every clip_grad_norm_ goes through the second, under whatever name it was imported.
+ENGINE = (torch.autograd, "_engine_run_backward")
+CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
+
+
+def next_sequence_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def version(tensor: Tensor) -> int:
+    """Counts changes in place, except those made through `.data` or by a fused optimizer."""
+    return tensor._version
+
+
+def output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
+    """The shape of what the node's operation returned."""
+    metadata = node._input_metadata[output]
+    return (-1,) if metadata.is_nested_tensor else tuple(metadata.shape)
+
+
+def saved_value(node: Node, name: str) -> Any:
+    """A number or tensor that the node saved, or None if it is missing, freed, changed or behind a hook."""
+    try:
+        raw = getattr(node, "_raw_saved_" + name, None)
+        return None if raw is not None and raw.unpack_hook is not None else getattr(node, "_saved_" + name, None)
+    except RuntimeError:
+        return None

@@ -9,9 +9,8 @@ variance, and the two above. So take a pass for each call to find the first two,
 the others, back to front; and a last pass that fills `.grad`.
 """
 
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accumlab._device import RandomState, widest_float
+from accumlab._torch_private import eager_only
 from accumlab._types import Batch, LossFn
 from accumlab.exact.batchnorm_calls import Call, Intercept, inside_checkpoint
 from accumlab.exact.refusals import NotExactError
@@ -235,9 +235,7 @@ def accumulate_through_batchnorm(
     model: nn.Module, loss_fn: LossFn, window: Sequence[Batch], weights: Sequence[float]
 ) -> Tensor:
     passes = _Passes(model, loss_fn, window, weights)
-    # A compiled function inside loss_fn would hide its calls.
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
-    with eager, passes.replay:
+    with eager_only(), passes.replay:  # a compiled function inside loss_fn would hide its calls
         return passes.run()
 
 

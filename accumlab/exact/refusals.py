@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from accumlab._torch_private import BatchNorm, is_compiled
+from accumlab._torch_private import BatchNorm, is_compiled, is_replicated
 
 
 class NotExactError(ValueError, NotImplementedError):
@@ -35,8 +35,7 @@ def refuse_sharded(model: nn.Module, modules: Sequence[nn.Module]) -> None:
             "FSDP and other sharded (DTensor) models are not supported: use DistributedDataParallel, or all-reduce "
             "the counts yourself and weight each loss by world_size * count / total, as lesson 08 shows"
         )
-    composable = sys.modules.get("torch.distributed._composable.replicate")
-    if composable and any(isinstance(module, composable.DDP) for module in modules):
+    if any(map(is_replicated, modules)):
         raise NotExactError("replicate() is not supported: wrap the model in DistributedDataParallel instead")
 
 

@@ -1,6 +1,8 @@
 """The four bundled data sets, as CPU tensors. Credits are in data/README.md."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,14 +43,14 @@ def pad_speeches(batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def nuclei(size: int = 32) -> tuple[Tensor, Tensor]:
-    """The microscope image cut into patches [n, 1, size, size], and their 0/1 masks, in a fixed shuffled order."""
+    """The microscope image as patches [n, 1, size, size] with values from 0 to 1, and their masks, shuffled once."""
     import numpy as np
 
     with np.load(bundled("data") / "nuclei.npz") as stored:
         image, mask = torch.tensor(stored["image"].astype("float32")), torch.tensor(stored["labels"] > 0).float()
     if not 1 <= size <= len(image):
         raise ValueError(f"size={size} doesn't fit the image; pass a value from 1 to {len(image)}")
-    planes = torch.stack([(image - image.mean()) / image.std(), mask])
+    planes = torch.stack([(image - image.min()) / (image.max() - image.min()), mask])
     patches = planes.unfold(1, size, size).unfold(2, size, size).reshape(2, -1, 1, size, size)
     patches = patches[:, _shuffled(patches.shape[1])]
     return patches[0].clone(), patches[1].clone()
@@ -61,3 +63,8 @@ def co2() -> Tensor:
     readings = [line.partition(",")[2] for line in _lines("co2.csv")[1:]]
     known = [week for week, reading in enumerate(readings) if reading]
     return torch.tensor(np.interp(range(len(readings)), known, [float(readings[week]) for week in known])).float()
+
+
+def peer_benchmark() -> dict[str, Any]:
+    """The stored run of benchmarks/peers.py: `errors` by situation and loop, `milliseconds`, `versions`, `device`."""
+    return json.loads((bundled("data") / "runs" / "peers.json").read_bytes())

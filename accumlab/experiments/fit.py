@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accumlab._text import format_bytes, text_table
-from accumlab._torch_private import fused_attention, map_leaves
+from accumlab._torch_private import map_leaves
 from accumlab._types import Batch, LossFn
 from accumlab.experiments import models, tasks
 from accumlab.memory import track_memory
@@ -134,6 +134,20 @@ def _bytes(values: Iterable[Any]) -> int:
     return sum(value.nbytes for value in values if isinstance(value, Tensor) and value.is_meta)
 
 
+class _FusedAttention(torch.autograd.Function):
+    """Allocates what a fused kernel does, in the same layout: the output, and one number a query."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        output = torch.empty_like(query)
+        ctx.save_for_backward(query, key, value, output, query.new_empty(query.shape[:3], dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        return tuple(part.new_empty(part.transpose(1, 2).shape).transpose(1, 2) for part in ctx.saved_tensors[:3])
+
+
 @contextmanager
 def _fused_attention_on_meta() -> Iterator[None]:
     """On `meta`, attention falls back to a formula that stores a time × time matrix. Real devices' kernels don't."""
@@ -148,8 +162,8 @@ def _fused_attention_on_meta() -> Iterator[None]:
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        if query.is_meta and query.ndim == 4 and not dropout_p:
-            return fused_attention(query, key, value)
+        if query.is_meta and query.ndim == 4 and query.shape[3] == value.shape[3] and not dropout_p:
+            return _FusedAttention.apply(query, key, value)
         return plain(query, key, value, attn_mask, dropout_p, *args, **kwargs)
 
     # Replaced in the module, because nn.MultiheadAttention's call is out of a TorchFunctionMode's reach.

@@ -1,0 +1,49 @@
+"""The kinds of mistake, and what is said about one."""
+
+from dataclasses import dataclass, field
+
+from accumlab.check.places import Place
+
+_FREED, _GRAD, _SCALE = "01_backward_a_second_time", "02_grad_adds_up", "03_scaling_the_loss"
+_LEAK, _NORM, _MIXED = "05_graphs_that_never_die", "06_batchnorm", "07_mixed_precision"
+
+# kind: (severity, lesson). An error is wrong whatever the author meant; a warning can be a choice.
+KINDS = {
+    "graph-freed": ("error", _FREED),
+    "inplace-modified": ("error", _LEAK),
+    "graph-leak": ("error", _LEAK),
+    "double-counted": ("error", _GRAD),
+    "stale-grad": ("error", _GRAD),
+    "lost-grad": ("error", _GRAD),
+    "scaler-misuse": ("error", _MIXED),
+    "foreign-grad": ("warning", _GRAD),
+    "leftover-grad": ("warning", _SCALE),
+    "misscaled-loss": ("warning", _SCALE),
+    "uneven-weighting": ("warning", _SCALE),
+    "batchnorm-split": ("warning", _NORM),
+    "misplaced-clip": ("warning", _MIXED),
+    "scheduler-per-microbatch": ("warning", _MIXED),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """In a checked notebook, `cell` counts code cells from 1, and `line` is within that cell."""
+
+    kind: str
+    severity: str
+    file: str
+    line: int
+    message: str
+    fix: str
+    lesson: str
+    source: str = ""
+    cell: int | None = None
+    clock: int = field(default=0, repr=False, compare=False)  # where in the ledger the evidence is
+
+
+def finding(kind: str, place: Place, message: str, fix: str, clock: int = 0, lesson: str | None = None) -> Finding:
+    file, cell = place.resolved()
+    return Finding(
+        kind, KINDS[kind][0], file, place.line, message, fix, lesson or KINDS[kind][1], place.source(), cell, clock
+    )

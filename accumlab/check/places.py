@@ -1,0 +1,93 @@
+"""Tell the user's own code from libraries, and name places in it."""
+
+import functools
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_OURS = str(Path(__file__).parent.parent) + os.sep
+_LIBRARIES = (
+    _TORCH,
+    _OURS,
+    "<frozen",
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")),
+    site.getusersitepackages() + os.sep,
+)
+_claimed: list[str] = []
+cells: dict[
+    str, tuple[str, int | None]
+] = {}  # the name that a notebook's cell was compiled under: its notebook and number
+
+
+def claim(path: str) -> None:
+    """Count a file or folder as the user's wherever it lies: they asked for it to be checked."""
+    _claimed.append(path)
+    is_users.cache_clear()
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    if file.startswith(tuple(_claimed)):
+        return True
+    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def resolved(self) -> tuple[str, int | None]:
+        """The file as a person knows it, and the cell's number if that is a notebook."""
+        if self.file in cells:
+            return cells[self.file]
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        named = shell.compile.format_code_name(self.file) if shell else None
+        return (named[1] if named else self.file), None
+
+    def __str__(self) -> str:
+        file, cell = self.resolved()
+        return label(Path(file).name, cell, self.line)
+
+
+def label(file: str, cell: int | None, line: int) -> str:
+    return f"{file}:{line}" if cell is None else f"{file}, cell {cell}, line {line}"
+
+
+Site = tuple[Place, ...]  # the user's part of a call stack, innermost first
+NOWHERE = Place("<unknown>", 0)
+
+
+def frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def current_site() -> Site:
+    return tuple(Place(f.f_code.co_filename, f.f_lineno) for f in frames() if is_users(f.f_code.co_filename)) or (
+        NOWHERE,
+    )
+
+
+def caller_outside_torch() -> Place | None:
+    """Who called the wrapper that is calling this, or None if torch itself did."""
+    for frame in frames():
+        file = frame.f_code.co_filename
+        if not file.startswith(_OURS) and not file.endswith("eval_frame.py"):
+            return None if file.startswith(_TORCH) else Place(file, frame.f_lineno)
+        if file.startswith(_OURS) and not file.startswith(_OURS + "check"):
+            return None
+    return None

@@ -1,0 +1,50 @@
+"""Graphs that were freed too early, changed, or never freed."""
+
+from collections.abc import Iterator
+
+from accumlab._text import format_bytes
+from accumlab.check.findings import Finding, finding
+from accumlab.check.ledger import Holder, Ledger
+
+FEWEST_FOR_EVER = 4  # graphs, in a variable that has never let one go
+FEWEST_BETWEEN_RESETS = 20  # in one that is emptied now and then
+
+
+def crashes(ledger: Ledger) -> Iterator[Finding]:
+    for crash in ledger.crashes:
+        yield finding(crash.kind, crash.place, crash.explanation, crash.fix, crash.clock, crash.lesson)
+
+
+def leaks(ledger: Ledger) -> list[Holder]:
+    """The variables that leak, the likeliest cause first."""
+    found = [holder for holder in ledger.holders.values() if _grows(holder, ledger)]
+    return sorted(found, key=lambda holder: (-holder.certainty, -max(h.graphs for h in holder.holdings)))
+
+
+def _grows(holder: Holder, ledger: Ledger) -> bool:
+    counts = [holding.graphs for holding in holder.holdings]
+    peak, first, last = max(counts), holder.holdings[0], holder.holdings[-1]
+    after_peak = counts[next(place for place, count in enumerate(counts) if count >= peak - 1) :]
+    if last.oldest > first.oldest and len(after_peak) > 1 and min(after_peak) >= peak - 1:
+        return False  # a sliding window of fixed length
+    # At the last census, a function's variables may be gone.
+    if last.oldest == first.oldest and counts == sorted(counts) and last.step >= ledger.censuses[-2:][0]:
+        halfway = [holding.graphs for holding in holder.holdings if holding.step <= last.step / 2]
+        return peak >= FEWEST_FOR_EVER and len(set(counts)) > 1 and peak > max(halfway, default=0)
+    # Graphs that a later backward uses were kept for a reason, as in an episode of reinforcement learning.
+    return peak >= FEWEST_BETWEEN_RESETS and ledger.longest_reach < peak / 2
+
+
+def graph_leak(ledger: Ledger) -> Iterator[Finding]:
+    """One finding for all the variables: most of them only hang on to the same chain."""
+    if holders := leaks(ledger):
+        holder, most = holders[0], max(holders[0].holdings, key=lambda holding: holding.graphs)
+        growth = f"+{most.nodes / most.graphs:.0f} nodes"
+        growth += f" and {format_bytes(most.saved_bytes / most.graphs)}" if most.saved_bytes else ""
+        message = (
+            f"`{holder.name}` keeps old steps' graphs alive ({growth} a step, {most.graphs} graphs by step {most.step})"
+        )
+        if others := [f"`{other.name}`" for other in holders[1:4]]:
+            message += f"; they are also reached from {', '.join(others)}"
+        fix = "store .item() or .detach(), detach state that is carried over, and validate under torch.no_grad()"
+        yield finding("graph-leak", holder.place, message, fix)

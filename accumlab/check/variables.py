@@ -1,0 +1,136 @@
+"""Find the tensors that the user's variables reach, with the names that a person would use for them."""
+
+import inspect
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from torch import Tensor, nn
+
+from accumlab.check.places import frames, is_users
+
+MOST_OBJECTS = 100_000
+LONG = 2000  # a longer container is taken for a data set, unless one of its ends has a graph
+_PLAIN = (str, bytes, int, float, complex, type(None), range, types.FrameType, types.CodeType, types.TracebackType)
+_NOTEBOOK = ("In", "Out", "get_ipython", "exit", "quit", "_ih", "_oh", "_dh")
+Named = tuple[str, Any]
+
+
+def reachable(namespace: dict[str, Any] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """Breadth first, so each gets its shortest name. Items of a list are named `name[*]`."""
+    queue = deque(_roots(namespace))
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < MOST_OBJECTS:
+        name, value = queue.popleft()
+        if issubclass(type(value), Tensor):  # not isinstance, which would run a proxy's __class__
+            yield name, value
+        elif not issubclass(type(value), _PLAIN) and id(value) not in seen:
+            seen[id(value)] = value
+            queue.extend(_inside(name, value))
+
+
+def _roots(namespace: dict[str, Any] | None) -> list[Named]:
+    found: list[Named] = []
+    spaces = {id(namespace): namespace or {}}
+    for frame in frames():
+        if is_users(frame.f_code.co_filename):
+            spaces[id(frame.f_globals)] = frame.f_globals
+            if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+                found += _locals(frame)
+    for space in spaces.values():
+        found += [(name, value) for name, value in list(space.items()) if name not in _NOTEBOOK and name[:2] != "__"]
+    return found
+
+
+def _locals(frame: types.FrameType) -> list[Named]:
+    variables = frame.f_locals
+    found = list(variables.items())
+    # Before Python 3.13 this is a copy that stays on the frame, and would keep this step's tensors alive.
+    if type(variables) is dict and sys.getrefcount(variables) <= 3:
+        variables.clear()
+    return found
+
+
+def _inside(name: str, value: Any) -> Iterator[Named]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = list(dict.items(value)) if dict.__len__(value) else []
+        few = len(items) <= 16 and all(type(key) is str and not any(map(str.isdigit, key)) for key, _ in items)
+        if _worth_a_look([item for _, item in items]):
+            yield from ((f"{name}[{key!r}]" if few else f"{name}[*]", item) for key, item in items)
+    elif issubclass(kind, deque) and value.maxlen is not None and value.maxlen <= 1000:
+        yield from ((f"{name}[-1]", item) for item in islice(reversed(value), 1))  # bounded, unless that one is a chain
+    elif base := next((base for base in (list, tuple, set, deque) if issubclass(kind, base)), None):
+        members = list(base.__iter__(value))
+        if _worth_a_look(members):
+            yield from ((f"{name}[*]", item) for item in members)
+    elif kind is types.FunctionType:
+        if is_users(value.__code__.co_filename):
+            yield from _captured(name, value)
+    elif kind is types.MethodType:
+        yield f"{name}.__self__", value.__self__
+    elif kind is types.GeneratorType:
+        if value.gi_frame and not value.gi_running and is_users(value.gi_code.co_filename):
+            yield from _locals(value.gi_frame)
+    elif issubclass(kind, type | types.ModuleType):
+        module = sys.modules.get(value.__module__) if issubclass(kind, type) else value
+        file = vars(module).get("__file__") if module else None
+        if is_users(file) if file else module is None or vars(module).get("__name__") == "__main__":
+            yield from ((f"{name}.{key}", item) for key, item in list(vars(value).items()) if key[:2] != "__")
+        return
+    yield from _attributes(name, value)
+
+
+def _captured(name: str, function: types.FunctionType) -> Iterator[Named]:
+    for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield variable, cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    defaults = function.__defaults__ or ()
+    yield from zip(
+        reversed(function.__code__.co_varnames[: function.__code__.co_argcount]), reversed(defaults), strict=False
+    )
+
+
+def _attributes(name: str, value: Any) -> Iterator[Named]:
+    """Without running any of the object's own code: a property could have side effects."""
+    kind = type(value)
+    if kind.__module__ in ("builtins", "collections") and kind is not types.FunctionType:
+        return
+    if str(kind.__module__).startswith(("IPython", "ipykernel", "matplotlib", "logging", "_pytest", "accumlab.check")):
+        return
+    try:
+        attributes = dict(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        attributes = {}
+    for key, member in vars(kind).items() if "__slots__" in vars(kind) else ():
+        if isinstance(member, types.MemberDescriptorType):
+            try:
+                attributes[key] = member.__get__(value)
+            except AttributeError:
+                continue
+    if issubclass(kind, nn.Module):
+        for store in ("_modules", "_parameters", "_buffers"):
+            attributes.update(attributes.pop(store, {}))
+    yield from ((f"{name}.{key}", item) for key, item in attributes.items() if not issubclass(type(item), _PLAIN))
+    yield kind.__name__, kind
+
+
+def _worth_a_look(items: list[Any]) -> bool:
+    if len(items) <= LONG:
+        return True
+    ends = [items[0], items[-1]]
+    for _ in range(3):
+        if any(issubclass(type(item), Tensor) and item.grad_fn is not None for item in ends):
+            return True
+        ends = [
+            inner
+            for item in ends
+            if not issubclass(type(item), (Tensor, *_PLAIN))
+            for _, inner in islice(_inside("", item), 16)
+        ]
+    return False

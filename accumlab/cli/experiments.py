@@ -1,0 +1,182 @@
+"""`accumlab compare`, `leak`, `show` and `fit`."""
+
+import argparse
+import importlib.util
+import inspect
+import io
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accumlab import _device
+from accumlab._files import write_atomically
+from accumlab._text import format_bytes
+from accumlab.cli.arguments import output_file, positive, positives, size_in_bytes
+from accumlab.experiments import Comparison, Leak, Task, forecast_transformer, leak, load, sweep, tasks
+from accumlab.experiments.bench import PRECISIONS
+from accumlab.experiments.comparing import Progress
+
+SIZES = {
+    "width": "the model's width",
+    "depth": "its number of layers",
+    "context": "hamlet: the most characters a speech",
+    "size": "nuclei: a patch's side, up to 512",
+}
+
+
+def add_commands(commands: Any) -> None:
+    compare = commands.add_parser("compare", help="measure schemes against the big batch")
+    compare.add_argument("task", metavar="TASK", help=f"{', '.join(tasks.BUNDLED)}, or file.py:function giving a Task")
+    compare.add_argument("--batch-size", type=positive, default=64, metavar="N", help="default: %(default)s")
+    compare.add_argument(
+        "--micro-batch-size",
+        "--micro-batch-sizes",
+        type=positives,
+        nargs="+",
+        metavar="N",
+        help="one size, or several for a sweep, such as 1,4,16 (default: 8)",
+    )
+    compare.add_argument("--schemes", type=lambda text: text.split(","), metavar="A,B", help="default: all that apply")
+    compare.add_argument("--precision", choices=PRECISIONS, help="the last two use autocast (default: the model's)")
+    for name, text in SIZES.items():
+        compare.add_argument(f"--{name}", type=positive, metavar="N", help=text)
+    compare.add_argument("--batchnorm", action="store_true", default=None, help="digits: add BatchNorm layers")
+    compare.set_defaults(run=run_compare)
+
+    leaking = commands.add_parser("leak", help="measure the retained-graph leak, step by step")
+    for name, default in (("steps", 100), ("width", 32), ("batch-size", 8)):
+        leaking.add_argument(f"--{name}", type=positive, default=default, metavar="N", help="default: %(default)s")
+    leaking.set_defaults(run=run_leak)
+
+    show = commands.add_parser("show", help="print a saved result")
+    show.add_argument("file", metavar="FILE")
+    show.set_defaults(run=lambda options: _deliver(load(options.file), options), json=None)
+
+    for parser in (compare, leaking):
+        parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best there is)")
+        parser.add_argument("--limit", type=size_in_bytes, metavar="SIZE", help="pretend to have this memory, as 500MB")
+        parser.add_argument("--json", type=output_file, metavar="FILE", help="save the result")
+    for parser in (compare, leaking, show):
+        parser.add_argument("--plot", type=_plot_file, metavar="FILE", help="save its plot: .png, .svg or .pdf")
+
+    fit = commands.add_parser("fit", help="predict whether a transformer's training step fits a card, without one")
+    fit.add_argument("--memory", type=size_in_bytes, default="80GiB", metavar="SIZE", help="default: %(default)s")
+    for name, default in (("width", 2048), ("depth", 24), ("context", 1024), ("vocabulary", 32000)):
+        fit.add_argument(f"--{name}", type=positive, default=default, metavar="N", help="default: %(default)s")
+    fit.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="of every tensor; no autocast")
+    fit.set_defaults(run=run_fit)
+
+
+def run_compare(options: argparse.Namespace) -> int:
+    _device.resolve(options.device, float64=options.precision == "float64")  # before a large model is built
+    sizes = [size for group in options.micro_batch_size or [[min(8, options.batch_size)]] for size in group]
+    model_options = {name: getattr(options, name) for name in (*SIZES, "batchnorm") if getattr(options, name)}
+    try:
+        task = _task(options.task, options.batch_size, model_options)
+        with _progress_bar() as progress:
+            result = sweep(
+                task,
+                options.schemes,
+                batch_size=options.batch_size,
+                micro_batch_sizes=sizes,
+                device=options.device,
+                precision=options.precision,
+                limit=options.limit,
+                progress=progress,
+            )
+    except (ValueError, OSError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if _device.is_out_of_memory(error):
+            raise ValueError("the model itself doesn't fit in memory; lower --width or --depth") from error
+        traceback.print_exc()  # the user's own code, so they need to see where
+        raise ValueError(f"the task {options.task} raised the error above") from error
+    return _deliver(replace(result, settings={**result.settings, **model_options}), options)
+
+
+def run_leak(options: argparse.Namespace) -> int:
+    settings = {name: getattr(options, name) for name in ("steps", "width", "batch_size", "device", "limit")}
+    with _progress_bar() as progress:
+        result = leak(**settings, progress=progress)
+    return _deliver(result, options)
+
+
+def run_fit(options: argparse.Namespace) -> int:
+    dtype = getattr(torch, options.dtype)
+    plan = forecast_transformer(options.width, options.depth, options.context, options.vocabulary, dtype)
+    largest = plan.largest_micro_batch(options.memory)
+    verdict = f"micro-batches of up to {largest} fit" if largest else "not even one sample fits"
+    print(f"{plan}\n\nIn {format_bytes(options.memory)}, with AdamW, {verdict}.")
+    print("Left out: the CUDA context, kernels' workspaces and fragmentation. Leave room for them.")
+    return 0
+
+
+def _task(name: str, at_least: int, options: dict[str, Any]) -> Task:
+    file, _, function_name = name.rpartition(":")  # from the right, for the sake of drive letters
+    if name not in tasks.BUNDLED and not file.endswith(".py"):
+        raise ValueError(f"unknown task {name!r}; choose from {', '.join(tasks.BUNDLED)}, or give file.py:function")
+    function = tasks.BUNDLED[name] if name in tasks.BUNDLED else _import(Path(file), function_name)
+    try:
+        inspect.signature(function).bind(**options)
+    except TypeError as error:
+        raise ValueError(f"the options don't suit the task {name} ({error}); see `accumlab compare --help`") from None
+    if name in tasks.BUNDLED:
+        return tasks.bundled(name, at_least, **options)
+    task = function(**options)
+    if not isinstance(task, Task):
+        raise ValueError(f"{name} returned a {type(task).__name__}; it must return an accumlab.Task")
+    return replace(task, name=f"{Path(file).name}:{function_name}") if task.name == "custom" else task
+
+
+def _import(file: Path, name: str) -> Any:
+    spec = importlib.util.spec_from_file_location("_accumlab_task", file)
+    if not file.is_file() or not spec or not spec.loader:
+        raise ValueError(f"there is no file {file}; give TASK as file.py:function")
+    sys.path.insert(0, str(file.resolve().parent))  # for its sibling imports
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not callable(getattr(module, name, None)):
+        own = [
+            key for key, value in vars(module).items() if inspect.isfunction(value) and value.__module__ == spec.name
+        ]
+        raise ValueError(f"{file} has no function {name!r}; it has {', '.join(own) or 'none'}")
+    return getattr(module, name)
+
+
+def _plot_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"can't tell the format of {text}; end the name in .png, .svg or .pdf")
+    return output_file(text)
+
+
+def _deliver(result: Comparison | Leak, options: argparse.Namespace) -> int:
+    print(result, flush=True)
+    if options.json:
+        result.save(options.json)
+    if options.plot:
+        buffer = io.BytesIO()
+        result.plot().savefig(buffer, format=options.plot.suffix[1:].lower(), dpi=150)
+        write_atomically(options.plot, buffer.getvalue())
+    return 0
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    """Written here, because a GPU box may have no tqdm. In a log file it takes a line a row."""
+    live = sys.stderr.isatty()
+
+    def show(done: int, total: int, what: str) -> None:
+        line = f"[{'#' * (20 * done // total):<20}] {done}/{total} {what}"
+        print(f"\r{line[:79]:<79}" if live else line, end="" if live else "\n", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if live:
+            print(f"\r{'':<79}\r", end="", file=sys.stderr, flush=True)

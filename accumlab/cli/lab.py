@@ -1,0 +1,71 @@
+"""`accumlab lab`: copy the lessons, and open them."""
+
+import argparse
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from accumlab._files import bundled, write_atomically
+from accumlab._text import plural
+
+FIRST_LESSON = "00_start_here.ipynb"
+
+
+def add_commands(commands: Any) -> None:
+    text = "Copy the lessons to DIR, never over a file that is there, and open JupyterLab. Other options go to it."
+    parser = commands.add_parser("lab", help="copy the lessons and open JupyterLab", description=text)
+    parser.add_argument("folder", nargs="?", default="accumlab-lessons", metavar="DIR", help="default: %(default)s")
+    parser.add_argument("--copy-only", action="store_true", help="don't open JupyterLab")
+    parser.set_defaults(run=run)
+
+
+def copy_lessons(folder: Path) -> tuple[int, int]:
+    """Returns how many files were copied, and how many were there already."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file; name a folder for the lessons")
+    folder.mkdir(parents=True, exist_ok=True)
+    sources = [path for path in bundled("notebooks").iterdir() if path.suffix in (".ipynb", ".py")]
+    missing = [source for source in sources if not os.path.lexists(folder / source.name)]
+    for source in missing:
+        write_atomically(folder / source.name, source.read_bytes())  # half a copy would pass for a learner's edit
+    return len(missing), len(sources) - len(missing)
+
+
+def run(options: argparse.Namespace) -> int:
+    for argument in options.passed_on:
+        # `--port 9000` would make 9000 the folder.
+        if not argument.startswith("-") or argument in ("--port", "--ip", "--browser", "--config", "--log-level"):
+            raise ValueError(f"can't place {argument!r}; write JupyterLab's options as --name=value")
+    folder = Path(options.folder).expanduser().resolve()
+    copied, kept = copy_lessons(folder)
+    if folder != bundled("notebooks"):
+        print(f"Copied {plural(copied, 'file')} to {folder}; left {kept} that were there as they are.", flush=True)
+    if options.copy_only:
+        return 0
+    if importlib.util.find_spec("jupyterlab") is None:
+        raise ValueError("JupyterLab is not installed; install accumlab with its dependencies to open the lessons")
+
+    defaults = {
+        "--ip": "127.0.0.1",
+        "--LabApp.default_url": f"/lab/tree/{FIRST_LESSON}",
+        "--ServerApp.root_dir": folder,
+    }
+    # The course needs no network, and neither should the page around it.
+    defaults |= {
+        "--LabApp.extension_manager": "readonly",
+        "--LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+    }
+    given = {argument.partition("=")[0] for argument in options.passed_on}
+    command = [sys.executable, "-m", "jupyterlab", *options.passed_on]
+    command += [f"{name}={value}" for name, value in defaults.items() if name not in given]
+    if hasattr(os, "geteuid") and os.geteuid() == 0 and "--allow-root" not in given:
+        command.append("--allow-root")  # containers and rented GPU boxes have no other user
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    server = subprocess.Popen(command, cwd=folder, env={**os.environ, "PATH": path})
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # JupyterLab gets Ctrl-C too, and asks before it stops
+    signal.signal(signal.SIGTERM, lambda *_: server.terminate())
+    return 2 if server.wait() else 0

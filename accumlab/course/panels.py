@@ -1,0 +1,94 @@
+"""Sliders that rerun a function and show its picture.
+
+Not `interact`: that swallows exceptions, so a broken slider would pass a headless run.
+"""
+
+import inspect
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets as widgets
+
+from accumlab._plotting import Picture, png_bundle
+from accumlab.course.showing import error_box
+
+
+class Panel:
+    """`controls` are the widgets by name, and `error` is what the latest redraw raised, or None."""
+
+    every: "weakref.WeakSet[Panel]" = weakref.WeakSet()  # so that the tests can find and move them
+
+    def __init__(self, draw: Callable[..., Picture], options: dict[str, Sequence[Any]]) -> None:
+        parameters = inspect.signature(draw).parameters
+        self.draw, self.options = draw, {name: list(values) for name, values in options.items()}
+        self.controls = {}
+        for name, values in self.options.items():
+            if name not in parameters or not values:
+                raise ValueError(f"the control {name!r} needs a list of values, and a parameter of that name to go to")
+            default = parameters[name].default
+            self.controls[name] = _control(name, values, default if default in values else values[0])
+            self.controls[name].observe(self._redraw, names="value")
+        self.image = widgets.Image(format="png", layout={"max_width": "100%", "width": "840px"})
+        self.message = widgets.HTML()
+        self.widget = widgets.VBox([*self.controls.values(), self.message, self.image])
+        self.error: str | None = None
+        self._seen: dict[tuple[int, ...], tuple[bytes, str]] = {}
+        self._show()  # not guarded: a panel that can't draw at all should fail its cell
+        Panel.every.add(self)
+
+    def _position(self) -> tuple[int, ...]:
+        return tuple(self.options[name].index(control.value) for name, control in self.controls.items())
+
+    def _show(self) -> None:
+        position = self._position()
+        if position not in self._seen:
+            picture = self.draw(**{name: control.value for name, control in self.controls.items()})
+            self._seen[position] = picture.png(), picture.alt
+        self.image.value, self.image.tooltip = self._seen[position]
+
+    def _redraw(self, _: Any) -> None:
+        self.error = None
+        try:
+            self._show()
+        except (Exception, KeyboardInterrupt) as error:
+            self.error = f"{type(error).__name__}: {error}"  # as text: a traceback would keep tensors alive
+        self.message.value = error_box(self.error) if self.error else ""
+        self.image.layout.opacity = "0.25" if self.error else "1"  # the old picture no longer matches the controls
+
+    def sweep(self) -> list[tuple[bool, float]]:
+        """Move each control to both ends and back; raise if a redraw fails. Returns (was it new, seconds) for each."""
+        moves = []
+        for name, control in self.controls.items():
+            for value in (self.options[name][0], self.options[name][-1], control.value):
+                if value != control.value:
+                    known, start = len(self._seen), time.perf_counter()
+                    control.value = value
+                    moves.append((len(self._seen) > known, time.perf_counter() - start))
+                if self.error:
+                    raise RuntimeError(f"the panel failed at {name}={value!r}: {self.error}")
+        return moves
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The live widget, and a still picture for where widgets don't run."""
+        data, metadata = png_bundle(bytes(self.image.value), self.image.tooltip)
+        del data["text/html"]
+        return {**self.widget._repr_mimebundle_(**kwargs), **data}, metadata
+
+
+def _control(name: str, values: list[Any], value: Any) -> Any:
+    common = {"value": value, "description": name.replace("_", " ")}
+    style = {"description_width": "150px"}
+    if values == [False, True] and isinstance(values[0], bool):
+        return widgets.Checkbox(**common, style=style, layout={"width": "520px"})
+    if isinstance(values[0], str):
+        return widgets.ToggleButtons(**common, options=values, style={**style, "button_width": "auto"})
+    return widgets.SelectionSlider(
+        **common, options=values, style=style, continuous_update=False, layout={"width": "520px"}
+    )
+
+
+def panel(draw: Callable[..., Picture], **options: Sequence[Any]) -> Panel:
+    """A control for each keyword, over its list of values, starting at `draw`'s default for it."""
+    return Panel(draw, options)

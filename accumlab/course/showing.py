@@ -1,0 +1,78 @@
+"""Start a lesson, and show errors, tables and torchviz's pictures in it."""
+
+import html
+import os
+import textwrap
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from IPython.display import display
+
+from accumlab import _device, _text
+from accumlab.graph.render import render_dot, svg_bundle
+
+
+class Shown:
+    """A ready MIME bundle, for a cell's last line."""
+
+    def __init__(self, data: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
+        self._bundle = data, metadata or {}
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._bundle
+
+    def __repr__(self) -> str:
+        return self._bundle[0]["text/plain"]
+
+
+def start() -> torch.device:
+    """Seed torch, and return the lesson's device: CUDA if there is one, unless ACCUMLAB_DEVICE names another."""
+    # The lessons check gradients in float64, which rules MPS out.
+    device = _device.resolve(os.environ.get("ACCUMLAB_DEVICE") or "auto", float64=True)
+    if device.type == "cuda":
+        _device.set_precision()
+    torch.manual_seed(0)
+    print(f"torch {torch.__version__} on {_device.describe(device)}")
+    return device
+
+
+def box(colour: str, body: str) -> str:
+    """A see-through tint and the page's own text colour suit the light and the dark theme alike."""
+    style = f"border-left:4px solid {colour};background:{colour}1A;padding:6px 12px;line-height:1.5"
+    return f'<div class="tex2jax_ignore" style="{style}">{body}</div>'
+
+
+def error_box(text: str) -> str:
+    return box("#D55E00", f'<pre style="white-space:pre-wrap;background:none;margin:0">{html.escape(text)}</pre>')
+
+
+@contextmanager
+def raises(text: str) -> Iterator[None]:
+    """Show the error that the block is meant to raise, and carry on. It is an error if the block raises none."""
+    try:
+        yield
+    except Exception as error:
+        if text not in str(error):
+            raise
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        own = [frame for frame in frames if "ipykernel_" in frame.filename or frame.filename.startswith("<")]
+        where = f"---> {own[-1].line}\n\n" if own else ""
+        message = f"{where}{type(error).__name__}: {error}"
+        plain = "\n".join(textwrap.fill(line, 110) for line in message.splitlines())
+        display(Shown({"text/html": error_box(message), "text/plain": plain}))
+    else:
+        raise AssertionError(f"this block was meant to raise an error with {text!r} in it. If you fixed it, well done!")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Shown:
+    """Floats are shown to three figures."""
+    cells = [[f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    return Shown({"text/html": _text.html_table(header, cells), "text/plain": _text.text_table(header, cells)})
+
+
+def show_dot(dot: Any, alt: str = "An autograd graph, drawn by torchviz") -> Shown:
+    """Show what `torchviz.make_dot` returned, with no Graphviz program installed."""
+    return Shown(*svg_bundle(render_dot(dot.source), alt))

@@ -1,0 +1,17 @@
+# conda env create -f environment.yml && conda activate accumlab && accumlab lab notebooks
+name: accumlab
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch=2.13
+  - jupyterlab>=4.3
+  - ipywidgets>=8.1
+  - matplotlib-base>=3.9
+  - numpy
+  - cloudpickle>=3
+  - setuptools
+  - pip
+  - pip:
+      - -e .

@@ -1,0 +1,94 @@
+"""Gradient error in eight situations, and time a window, for accumlab and its peers.
+
+python benchmarks/peers.py [--save]     needs the `peers` extra; --save rewrites data/runs/peers.json
+"""
+
+import argparse
+import json
+import logging
+import os
+import statistics
+import sys
+import time
+import warnings
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import torch
+from peer_loops import LOOPS
+from situations import WINDOW, situations
+
+from accumlab._device import describe
+from accumlab._text import format_error, text_table
+from accumlab.experiments import Workers, gradient_error, gradient_of
+
+SAVED = Path(__file__).resolve().parent.parent / "data" / "runs" / "peers.json"
+
+
+def quiet():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def train(loop, situation, batches, at_step):
+    model = situation.model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    found = []
+    optimizer.register_step_post_hook(lambda *_: found.append(at_step(model)))  # after Lightning's closure has run
+    LOOPS[loop](situation, model, optimizer, batches)
+    return found
+
+
+def error(rank, device, loop, name):
+    quiet()
+    situation = situations()[name]
+    if situation.ranks > 1:  # what torchrun would have set
+        names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "OMP_NUM_THREADS": 1}
+        os.environ.update({key: str(value) for key, value in names.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    (gradient,) = train(loop, situation, situation.micro_batches[rank :: situation.ranks], gradient_of)
+    return gradient_error(gradient, situation.big_batch_gradient())
+
+
+def milliseconds(loop):
+    """The median gap between optimizer steps, which leaves each framework's start-up out."""
+    situation = situations()["equal micro-batches"]
+    steps = train(loop, situation, situation.micro_batches * 100, lambda _: time.perf_counter())
+    return 1000 * statistics.median(later - earlier for earlier, later in zip(steps, steps[1:], strict=False))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", action="store_true")
+    save = parser.parse_args().save
+    try:
+        versions = {name: version(name) for name in ("torch", "accelerate", "lightning", "transformers", "accumlab")}
+    except PackageNotFoundError as missing:
+        sys.exit(f"{missing.name} is not installed: run `python3 start.py install peers`")
+
+    errors = {name: {} for name in situations()}
+    for name, situation in situations().items():
+        for loop in LOOPS:
+            if situation.ranks == 1:
+                errors[name][loop] = error(0, None, loop, name)
+                continue
+            with Workers(situation.ranks, "cpu") as workers:  # fresh ones: the frameworks keep global state
+                errors[name][loop] = max(workers.run(error, loop, name))
+    rounds = [{loop: milliseconds(loop) for loop in LOOPS} for _ in range(5)]
+    times = {loop: min(times[loop] for times in rounds) for loop in LOOPS}
+
+    rows = [[name, *map(format_error, row.values())] for name, row in errors.items()]
+    rows.append([f"ms a window of {WINDOW}", *(f"{ms:.2f} ({ms / times['÷ N']:.2f}×)" for ms in times.values())])
+    print(text_table(["gradient error", *LOOPS], rows), versions, sep="\n\n")
+    if save:
+        document = {
+            "device": describe(torch.device("cpu")),
+            "versions": versions,
+            "errors": errors,
+            "milliseconds": times,
+        }
+        SAVED.parent.mkdir(exist_ok=True)
+        SAVED.write_text(json.dumps(document, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

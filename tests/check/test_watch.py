@@ -1,0 +1,323 @@
+import copy
+import gc
+import random
+import weakref
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
+
+import accumlab
+from accumlab.check import ledger, recorder, rules
+from tests.oracle import cross_entropy, flat_grad, labels, mlp, samples, split
+
+
+def kinds(report):
+    assert not [note for note in report.not_judged if " failed " in note]
+    return [finding.kind for finding in report.findings]
+
+
+def loop(model, sizes=(4, 4, 4), steps=3, weight=lambda size, sizes: size / sum(sizes), clear=True):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(steps):
+        for size in sizes:
+            (cross_entropy(model, samples(size)) * weight(size, sizes)).backward()
+        optimizer.step()
+        if clear:
+            optimizer.zero_grad()
+
+
+@given(st.lists(st.integers(1, 9), min_size=2, max_size=5), st.sampled_from(["share", "by n", "undivided"]))
+def test_weighting_is_reported_exactly_when_the_gradient_is_not_the_big_batchs(sizes, scheme):
+    weight = {
+        "share": lambda size, sizes: size / sum(sizes),
+        "by n": lambda _, sizes: 1 / len(sizes),
+        "undivided": lambda *_: 1,
+    }[scheme]
+    model, batch = mlp(), samples(sum(sizes))
+    twin = copy.deepcopy(model)
+    cross_entropy(twin, batch).backward()
+    with accumlab.watch() as report:
+        for size, part in zip(sizes, split(batch, sizes), strict=True):
+            (cross_entropy(model, part) * weight(size, sizes)).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert bool(kinds(report)) != torch.allclose(flat_grad(model), flat_grad(twin), rtol=1e-9)
+
+
+def busy_loop(device):
+    torch.manual_seed(0)
+    random.seed(0)
+    model = mlp(nn.BatchNorm1d(6), nn.Dropout(0.3)).float().to(device)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), 0.01), torch.amp.GradScaler(device.type)
+    schedule, calls = torch.optim.lr_scheduler.StepLR(optimizer, 2), []
+    model[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    for _ in range(12):
+        for x, y in split(samples(9, device=device), 3):
+            with torch.autocast(device.type, torch.float16):
+                loss = checkpoint(cross_entropy, model, (x.float(), y), use_reentrant=False)
+            loss /= 3
+            scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        clip_grad_norm_(iter(model.parameters()), 0.5)
+        scaler.step(optimizer)
+        scaler.update()
+        schedule.step()
+        model.zero_grad(set_to_none=False)
+    return model.state_dict(), torch.rand(3, device=device), random.random(), len(calls)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_watching_changes_no_bit_and_no_random_number(device):
+    plain = busy_loop(device)
+    with accumlab.watch() as report:
+        watched = busy_loop(device)
+    torch.testing.assert_close(watched, plain, rtol=0, atol=0)
+    assert kinds(report) == ["batchnorm-split"] and report.seen["backward_calls"] == 36
+
+
+def test_keeps_no_graph_model_or_local_variable_alive():
+    gc.disable()
+    try:
+        with accumlab.watch() as report:
+            model = mlp()
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(10):
+                hidden = model(samples(4)[0]).exp()
+                storage = weakref.ref(hidden.untyped_storage())
+                hidden.mean().backward(retain_graph=True)
+                optimizer.step()
+                optimizer.zero_grad()
+                del hidden
+                assert storage() is None
+            weight = weakref.ref(model[0].weight)
+            del model, optimizer
+            gc.collect()
+            assert weight() is None
+    finally:
+        gc.enable()
+    assert kinds(report) == []
+
+
+def test_torch_is_restored_even_after_an_exception():
+    from torch.optim import optimizer
+
+    def state():
+        owners = [
+            torch.autograd,
+            torch.Tensor,
+            nn.Parameter,
+            nn.Module,
+            nn.utils,
+            nn.utils.clip_grad,
+            torch.optim.Optimizer,
+        ]
+        owners += [nn.modules.batchnorm._BatchNorm, torch.amp.GradScaler, torch.optim.lr_scheduler.LRScheduler]
+        return (
+            [dict(vars(owner)) for owner in owners],
+            dict(optimizer._global_optimizer_pre_hooks),
+            dict(optimizer._global_optimizer_post_hooks),
+        )
+
+    loop(mlp())
+    before = state()
+    with pytest.raises(KeyError), accumlab.watch() as report:
+        loop(mlp(), clear=False)
+        assert state() != before
+        raise KeyError
+    assert state() == before and kinds(report) == ["stale-grad"]
+
+
+def test_a_nested_watch_is_refused_and_the_outer_one_carries_on():
+    with accumlab.watch() as report:
+        with pytest.raises(RuntimeError, match="can't be nested"), accumlab.watch():
+            pass
+        loop(mlp(), clear=False)
+    assert kinds(report) == ["stale-grad"]
+
+
+@pytest.mark.parametrize(
+    "event", ["backward_begins", "backward_ends", "step_begins", "step_ends", "grads_cleared", "finish"]
+)
+def test_a_fault_in_the_checker_never_reaches_the_loop(event, monkeypatch):
+    monkeypatch.setattr(recorder.Recorder, event, lambda *_: 1 / 0)
+    weights = []
+    for context in (nullcontext(), accumlab.watch()):
+        torch.manual_seed(0)
+        with context as report:
+            loop(model := mlp())
+        weights.append(model[0].weight)
+    assert torch.equal(*weights) and not report.findings
+    assert "Could not judge anything after" in str(report) and "ZeroDivisionError" in str(report)
+
+
+def test_a_fault_in_a_rule_leaves_the_others(monkeypatch):
+    monkeypatch.setattr(rules, "RULES", [lambda _: 1 / 0, *rules.RULES])
+    with accumlab.watch() as report:
+        loop(mlp(), clear=False)
+    assert len(report.findings) == 1 and "the rule failed" in str(report)
+
+
+def test_ignore():
+    with accumlab.watch(ignore=["stale-grad"]) as report:
+        loop(mlp(), clear=False)
+    assert kinds(report) == []
+    with pytest.raises(ValueError, match="the kinds are graph-freed"):
+        accumlab.watch(ignore=["stale"])
+
+
+def test_a_loop_that_was_never_seen_is_not_called_clean():
+    with accumlab.watch() as report:
+        pass
+    assert "Nothing to judge" in str(report) and "no backward()" in str(report) and report.plot().png()
+
+
+def test_compiled_and_scripted_models_run_and_a_compiled_loss_is_not_judged():
+    with accumlab.watch() as report:
+        model = mlp(nn.BatchNorm1d(6))
+        optimizer, loss_fn = (
+            torch.optim.SGD(model.parameters(), 0.1),
+            torch.compile(cross_entropy, backend="aot_eager", fullgraph=True),
+        )
+        step = torch.compile(optimizer.step, backend="eager")
+        for _ in range(3):
+            loss_fn(model, samples(4)).backward()
+            step()
+            optimizer.zero_grad()
+        loop(torch.jit.script(mlp(nn.BatchNorm1d(6))), sizes=[4])
+    assert kinds(report) == [] and "a compiled loss" in str(report) and report.seen["steps"] == 6
+
+
+@pytest.mark.parametrize("how", ["plain", "exact_batchnorm", "coupled"])
+def test_the_packages_own_accumulation_is_clean(how):
+    model = mlp(*([nn.BatchNorm1d(6)] if how == "exact_batchnorm" else []))
+    optimizer = torch.optim.Adam(model.parameters())
+    with accumlab.watch() as report:
+        for window in accumlab.windows(split(samples(83), 4), 4):
+            if how == "coupled":
+                accumlab.accumulate_coupled(model, lambda m, b: m(b[0]), lambda z: (z @ z.T).exp().mean(), window)
+            else:
+                accumlab.accumulate(model, cross_entropy, window, labels, exact_batchnorm=how != "plain")
+            optimizer.step()
+            optimizer.zero_grad()
+    assert kinds(report) == []
+
+
+def test_graph_freed_names_the_earlier_backward_and_what_carried_the_graph():
+    rnn, hidden = nn.GRUCell(2, 3), None
+    with pytest.raises(RuntimeError, match="second time") as caught, accumlab.watch() as report:
+        hidden = rnn(torch.ones(1, 2), hidden)
+        hidden.sum().backward()
+        hidden = rnn(torch.ones(1, 2), hidden)
+        hidden.sum().backward()
+    (finding,) = report.findings
+    assert f"test_watch.py:{finding.line - 2}" in finding.message and "`hidden`" in finding.message
+    assert finding.message in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [("step", ["`model.2.weight`", "SGD's step"]), ("+=", ["`hidden`", "`+=`"]), ("relu", ["in-place Relu"])],
+)
+def test_inplace_modified_names_the_tensor_and_what_changed_it(change, words):
+    model = mlp()
+    with pytest.raises(RuntimeError, match="inplace"), accumlab.watch() as report:
+        hidden = model(samples(2)[0]).exp()
+        if change == "step":
+            hidden.sum().backward(retain_graph=True)
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        elif change == "+=":
+            hidden += 1
+        else:
+            nn.ReLU(inplace=True)(hidden)
+        hidden.mean().backward()
+    assert kinds(report) == ["inplace-modified"] and all(word in report.findings[0].message for word in words)
+
+
+@pytest.mark.parametrize("holder", ["closure", "class", "no optimizer", "dict of lists", "sliding window"])
+def test_leak_holders(holder):
+    class Log:
+        shared = []
+
+    def make():
+        captured = []
+        return lambda loss: captured.append(loss)
+
+    model, remember, history, recent = mlp(), make(), {"train": []}, []
+    optimizer = None if holder == "no optimizer" else torch.optim.SGD(model.parameters(), 0.1)
+    with accumlab.watch() as report:
+        for _ in range(60):
+            loss = cross_entropy(model, samples(4))
+            loss.backward(retain_graph=True)
+            if optimizer:
+                optimizer.step()
+            model.zero_grad()
+            if holder == "closure":
+                remember(loss)
+            elif holder == "class":
+                Log.shared.append(loss)
+            elif holder == "sliding window":
+                recent = [*recent[-24:], loss]
+            else:
+                history["train"].append(loss)
+    name = {"closure": "captured", "class": "Log.shared", "sliding window": None}.get(holder, "history['train']")
+    assert kinds(report) == ["graph-leak"] * bool(name)
+    if name:
+        assert f"`{name}`" in report.findings[0].message and " B a step" in report.findings[0].message
+        assert ".append(loss)" in report.findings[0].source and "graph-leak" in report.plot().alt
+
+
+def test_micro_batches_written_out_and_a_divisor_that_is_too_large():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with accumlab.watch() as report:
+        cross_entropy(model, samples(4)).backward()
+        cross_entropy(model, samples(4)).backward()
+        cross_entropy(model, samples(4)).backward()
+        optimizer.step()
+        loop(mlp(), sizes=[4] * 4, weight=lambda *_: 1 / 8)
+    assert [finding.message.split("add up to ")[1].split(",")[0] for finding in report.findings] == ["3", "0.5"]
+
+
+@pytest.mark.parametrize(
+    ("clear", "read", "expected"), [(True, False, ["lost-grad"]), (False, False, ["leftover-grad"]), (True, True, [])]
+)
+def test_a_loop_that_never_steps_unless_it_reads_the_gradient(clear, read, expected):
+    with accumlab.watch() as report:
+        model, fisher = mlp(), 0
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(12):
+            cross_entropy(model, samples(4)).backward()
+            fisher += model[0].weight.grad.square() if read else 0
+            if clear:
+                optimizer.zero_grad()
+    assert kinds(report) == expected
+
+
+def test_a_long_run_keeps_a_bounded_ledger_and_still_sees_its_end(monkeypatch):
+    monkeypatch.setattr(ledger, "HEAD", 43)
+    monkeypatch.setattr(ledger, "TAIL", 22)
+    for clear, expected in ((True, []), (False, ["stale-grad"])):
+        with accumlab.watch() as report:
+            loop(model := mlp(), steps=60)
+            loop(model, steps=3, clear=clear)
+        assert kinds(report) == expected and report.seen == {"backward_calls": 189, "steps": 63, "window": 3}
+        assert len(list(report._ledger.events(ledger.Event))) == 65 and "the middle of the run" in str(report)
+
+
+def test_the_plot_shows_the_weights_and_html_is_escaped():
+    model = mlp()
+    with accumlab.watch() as report:
+        total = 0
+        for batch in split(samples(8), 2):
+            total = total + cross_entropy(model, batch) / 4
+            total.backward(retain_graph=True)  # <script>
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert kinds(report) == ["double-counted"]
+    assert [text.get_text() for text in report.plot().axes[0].texts] == ["1!", "0.75!", "0.5!", "0.25", "Σ 2.5"]
+    page = report._repr_mimebundle_()[0]["text/html"]
+    assert "&lt;script&gt;" in page and "<img alt=" in page

@@ -1,0 +1,172 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+SETUP = "import torch\nmodel = torch.nn.Linear(2, 1)\noptimizer = torch.optim.SGD(model.parameters(), 0.01)\n"
+STALE = "for _ in range(3):\n    model(torch.randn(4, 2)).mean().backward()\n    optimizer.step()\n"
+ENDLESS = """
+import itertools
+for i in itertools.count(1):
+    try:
+        (model(torch.randn(4, 2)).mean() / 4).backward()
+        if i % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        if i == 42:
+            {at_42}
+    except {caught}:
+        {handler}
+"""
+COMMAND = [sys.executable, "-m", "accumlab", "check"]
+
+
+def check(folder, *arguments, command=COMMAND):
+    return subprocess.run(
+        [*command, *arguments], cwd=folder, capture_output=True, text=True, timeout=180, encoding="utf-8"
+    )
+
+
+def findings(path):
+    document = json.loads(path.read_text())
+    assert document["format"] == 1
+    return [(finding["kind"], finding["line"]) for finding in document["findings"]]
+
+
+def test_runs_a_script_as_python_would(tmp_path):
+    folder = tmp_path / "mes modèles"
+    folder.mkdir()
+    (folder / "sibling.py").write_bytes("# coding: latin-1\nNAME = 'é'\n".encode("latin-1"))
+    script = f"""{SETUP}import os, sys, sibling
+class Data(torch.utils.data.Dataset):
+    def __len__(self): return 2
+    def __getitem__(self, i): return i
+if __name__ == "__main__":
+    print(sys.argv, __file__, sys.path[0], ascii(sibling.NAME), sys.modules["__main__"].Data is Data)
+    for method in ("spawn", None):
+        print([int(i) for i in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context=method)])
+    os.chdir(os.path.dirname(__file__))
+    {STALE.replace(chr(10), chr(10) + "    ")}
+    sys.exit()
+"""
+    (folder / "entraîne.py").write_text(script, encoding="utf-8-sig", newline="\r\n")
+    arguments = [os.path.join("mes modèles", "entraîne.py"), "--json", "x", "--", "-m", "--help", "a b"]
+    done = check(tmp_path, "--json", "out.json", *arguments)
+    assert (
+        done.stdout.startswith(check(tmp_path, *arguments, command=[sys.executable]).stdout) and "[0, 1]" in done.stdout
+    )
+    assert done.returncode == 1 and findings(tmp_path / "out.json") == [("stale-grad", 15)]
+    assert f"{arguments[0]}:15: stale-grad" in done.stdout and "15 | optimizer.step()" in done.stdout
+
+
+def test_a_module_with_relative_imports_a_coding_line_and_ignore(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "parts.py").write_text(SETUP)
+    main = (
+        f"# coding: latin-1\nimport sys, torch\nfrom .parts import *\nprint(sys.argv[1:], ord('é'), __name__)\n{STALE}"
+    )
+    (tmp_path / "package" / "train.py").write_bytes(main.encode("latin-1"))
+    done = check(tmp_path, "--ignore", "stale-grad", "-m", "package.train", "--lr", "1")
+    assert done.returncode == 0 and "['--lr', '1'] 233 __main__" in done.stdout and "3 backward calls" in done.stdout
+
+
+def test_a_notebook_gets_cell_and_line(tmp_path):
+    cells = [
+        new_markdown_cell("# Title"),
+        new_code_cell("%matplotlib inline\n!echo shell\n" + SETUP),
+        new_code_cell("%%time\n\n" + STALE),
+    ]
+    nbformat.write(new_notebook(cells=cells), tmp_path / "my loop.ipynb")
+    done = check(tmp_path, "--json", "out.json", "my loop.ipynb")
+    assert done.returncode == 1 and "my loop.ipynb, cell 2, line 5: stale-grad" in done.stdout, done.stderr
+    assert json.loads((tmp_path / "out.json").read_text())["findings"][0]["cell"] == 2
+
+
+@pytest.mark.parametrize("caught", ["Exception", ""])
+def test_steps_stops_an_endless_run_even_through_a_bare_except(tmp_path, caught):
+    (tmp_path / "a.py").write_text(SETUP + ENDLESS.format(at_42="pass", caught=caught, handler="optimizer.zero_grad()"))
+    done = check(tmp_path, "--steps", "5", "a.py")
+    assert done.returncode == 0 and "No mistake found" in done.stdout and " 5 steps" in done.stdout
+
+
+@pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
+@pytest.mark.parametrize("caught", ["KeyError", "KeyboardInterrupt"])
+def test_ctrl_c_in_mid_window_still_reports_and_blames_no_leftover(tmp_path, caught):
+    (tmp_path / "a.py").write_text(
+        SETUP + ENDLESS.format(at_42="print('ready', flush=True); input()", caught=caught, handler="break")
+    )
+    with subprocess.Popen(
+        [*COMMAND, "a.py"], cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+        assert "No mistake found. Saw 42 backward calls and 10 steps" in process.stdout.read()
+
+
+@pytest.mark.parametrize(("ending", "said"), [("{}['key']", "KeyError: 'key'"), ("raise SystemExit(3)", "status 3")])
+def test_an_unrelated_failure_shows_itself_and_what_was_found(tmp_path, ending, said):
+    (tmp_path / "a.py").write_text(SETUP + STALE + ending)
+    done = check(tmp_path, "a.py")
+    assert done.returncode == 2 and "stale-grad" in done.stdout
+    assert said in done.stderr and "scripts.py" not in done.stderr
+
+
+def test_pytorchs_error_is_followed_by_what_it_leaves_out(tmp_path):
+    (tmp_path / "a.py").write_text(
+        SETUP + "shared = model(torch.ones(2, 2))\nshared[0].backward()\nshared[1].backward()"
+    )
+    done = check(tmp_path, "a.py")
+    assert done.returncode == 1 and "patches.py" not in done.stderr
+    assert done.stderr.index("second time") < done.stderr.index("the backward at a.py:5 had freed, through `shared`")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["missing.py"],
+        ["-m", "missing"],
+        ["bad.ipynb"],
+        ["--ignore", "x", "bad.ipynb"],
+        [],
+        ["--json", "bad.ipynb", "bad.ipynb"],
+    ],
+)
+def test_what_cannot_run_gets_one_line_and_status_2(tmp_path, arguments):
+    (tmp_path / "bad.ipynb").write_text("{")
+    done = check(tmp_path, *arguments)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+
+
+def test_the_help_says_that_the_script_runs(tmp_path):
+    assert "really executed" in " ".join(check(tmp_path, "--help").stdout.split())
+
+
+def test_ranks_under_torchrun_each_give_a_whole_report(tmp_path):
+    script = (
+        "import torch\ntorch.distributed.init_process_group('gloo')\n"
+        + SETUP
+        + "model = torch.nn.parallel.DistributedDataParallel(model)\n"
+    )
+    (tmp_path / "a.py").write_text(script + STALE + "torch.distributed.destroy_process_group()")
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "accumlab",
+        "check",
+    ]
+    lines = check(tmp_path, "--json", "out.json", "a.py", command=torchrun).stdout.splitlines()
+    half = len(lines) // 2
+    assert {line[:8] for line in lines[:half]} ^ {line[:8] for line in lines[half:]} == {"[rank 0]", "[rank 1]"}
+    assert [line[8:] for line in lines[:half]] == [line[8:] for line in lines[half:]]
+    assert findings(tmp_path / "out.json") == findings(tmp_path / "out.rank1.json") == [("stale-grad", 9)]

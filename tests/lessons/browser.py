@@ -1,0 +1,85 @@
+"""Start JupyterLab as a learner does, and drive it in Chromium."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pytest
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+
+
+def chromium():
+    names = (os.environ.get("ACCUMLAB_CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
+    found = next(filter(None, map(shutil.which, names)), None)
+    if not found and os.environ.get("ACCUMLAB_REQUIRE_BROWSER"):
+        pytest.fail("ACCUMLAB_REQUIRE_BROWSER is set, and there is no Chromium on PATH")
+    return found or pytest.skip("no Chromium on PATH; install it, or name it in ACCUMLAB_CHROMIUM")
+
+
+@contextmanager
+def jupyterlab(folder, python=sys.executable, theme="JupyterLab Light"):
+    """Yields the server's address and token. Its settings live in `folder`, so the user's own are left alone."""
+    settings = folder / "settings" / "@jupyterlab" / "apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    (settings / "themes.jupyterlab-settings").write_text(json.dumps({"theme": theme}))
+    names = {
+        "JUPYTERLAB_SETTINGS_DIR": "settings",
+        "JUPYTER_RUNTIME_DIR": "runtime",
+        "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+        "JUPYTER_CONFIG_DIR": "config",
+        "JUPYTER_DATA_DIR": "data",
+    }
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [
+        python,
+        "-m",
+        "accumlab",
+        "lab",
+        "lessons",
+        "--no-browser",
+        f"--port={port}",
+        "--LabApp.expose_app_in_browser=True",
+    ]
+    with (folder / "log").open("w") as log:
+        environment = {**os.environ, **{name: str(folder / part) for name, part in names.items()}}
+        server = subprocess.Popen(
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+    try:
+        deadline = time.monotonic() + 120
+        while "is running at" not in (folder / "log").read_text():
+            assert server.poll() is None and time.monotonic() < deadline, (folder / "log").read_text()
+            time.sleep(0.2)
+        info = json.loads(next((folder / "runtime").glob("jpserver-*.json")).read_text())
+        yield info["url"], info["token"]
+    finally:
+        server.terminate()
+        server.wait(30)
+
+
+@contextmanager
+def page_at(address, height=1000):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium(), args=FLAGS)
+        page = browser.new_page(viewport={"width": 1300, "height": height})
+        page.set_default_timeout(180_000)
+        page.goto(address)
+        yield page
+        browser.close()
+
+
+def run_all(page):
+    page.wait_for_function(IDLE)
+    page.evaluate("window.jupyterapp.commands.execute('notebook:run-all-cells')")

@@ -1,0 +1,135 @@
+"""Run each lesson in a fresh kernel, and check it as it is stored."""
+
+import ast
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook
+
+from accumlab.course.exercises import EXERCISES
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+LESSONS = sorted(FOLDER.glob("*.ipynb"))
+each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.name[:2])
+# Claims that a cell shows but can't assert, because they are about the notebook's own state or its display.
+PRINTED = {
+    "05": ["alive after we let go: True", "alive after emptying the output cache: False"],
+    "10": ["lost-grad: 144 of 192 backward calls"],
+}
+MOVE_EVERY_CONTROL = """
+assert course.Panel.every
+for _panel in list(course.Panel.every):
+    assert len(_panel.sweep()) >= len(_panel.controls)
+"""
+
+
+def tagged(notebook, tag):
+    return [cell for cell in notebook.cells if tag in cell.metadata.get("tags", ())]
+
+
+def code(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def shown(cells):
+    return "\n".join(
+        output.get("text") or output.get("data", {}).get("text/plain", "") for cell in cells for output in cell.outputs
+    )
+
+
+@pytest.mark.lessons
+@each_lesson
+def test_runs_with_every_control_moved_every_solution_graded_and_every_cell_run_again(path, tmp_path):
+    notebook = nbformat.read(path, as_version=4)
+    cells, exercises = code(notebook), tagged(notebook, "exercise")
+    solved = [
+        new_code_cell(re.search(r"```python\n(.*?)```", solution.source, re.S)[1] + exercise.source.splitlines()[-1])
+        for exercise, solution in zip(exercises, tagged(notebook, "solution"), strict=True)
+    ]
+    again = [new_code_cell(cell.source) for cell in reversed(cells)]  # backwards, as a reader scrolls up to try things
+    notebook.cells += [new_code_cell(MOVE_EVERY_CONTROL), *solved, *again]
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+
+    assert len(exercises) >= 2 and all(shown([cell]).startswith("Not tried yet.") for cell in exercises)
+    assert [shown([cell]) for cell in solved if not shown([cell]).startswith("Correct.")] == []
+    assert all(text in shown(cells) for text in PRINTED.get(path.name[:2], ()))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.lessons
+def test_jupyter_execute():
+    jupyter = [sys.executable, "-m", "jupyter", "execute", str(LESSONS[0])]
+    assert subprocess.run(jupyter, capture_output=True).returncode == 0
+
+
+@pytest.mark.lessons
+def test_lesson_05s_advice_on_the_last_traceback():
+    sources = [
+        "import gc, torch, weakref\ndef fail():\n    global watcher\n    x = torch.ones(1)\n    watcher = weakref.ref(x)\n    raise MemoryError\nfail()",
+        "gc.collect(); print(watcher() is not None)",
+        "1 / 0",
+        "gc.collect(); print(watcher() is not None)",
+    ]
+    notebook = NotebookClient(new_notebook(cells=list(map(new_code_cell, sources))), allow_errors=True).execute()
+    assert shown(notebook.cells[1::2]).split() == ["True", "False"]
+
+
+@each_lesson
+def test_is_stored_small_clean_and_with_its_outputs(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    cells = code(notebook)
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert path.stat().st_size < 600_000
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert "widgets" not in notebook.metadata and "widget-view" not in json.dumps(outputs)
+    assert not [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"]
+    assert not re.search(r"/(work|root|tmp|home|opt|Users|var)/|[A-Z]:\\|site-packages|ipykernel_", shown(cells))
+    assert max(len(cell.source.splitlines()) for cell in cells) <= 25
+    for cell in cells:
+        if "course.panel(" in cell.source:
+            assert "image/png" in cell.outputs[-1].data
+    for output in outputs:
+        for mime in output.get("data", {}):
+            assert not mime.startswith("image/") or len(output.metadata[mime]["alt"]) > 20
+
+
+@each_lesson
+def test_has_every_part_of_a_lesson_and_its_links_resolve(path):
+    text = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "markdown")
+    parts = ["The symptom", "Predict", "Look inside", "Try it", "Exercises", "Take away"]
+    assert [heading for heading in re.findall(r"^## (.*)", text, re.M) if heading in parts] == parts
+    assert text.count("**Often said:**") == text.count("**Verdict:")
+    links = re.findall(r"]\((?!https://)([^)]+)\)", text)
+    assert links and [link for link in links if not (FOLDER / link).is_file()] == []
+
+
+def test_every_exercise_is_in_a_lesson():
+    lines = [cell.source.splitlines()[-1] for path in LESSONS for cell in tagged(nbformat.read(path, 4), "exercise")]
+    assert sorted(ast.parse(line).body[0].value.args[0].value for line in lines) == sorted(EXERCISES)
+
+
+@pytest.mark.lessons
+def test_the_torchrun_script_trains_alike_on_one_rank_and_two():
+    def losses(ranks, size):
+        command = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+        ]
+        script = [str(FOLDER / "train_with_torchrun.py"), "--steps=4", "--batch-size=9", f"--micro-batch-size={size}"]
+        output = subprocess.run(command + script, capture_output=True, text=True, check=True, timeout=300).stdout
+        return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+    alone = losses(1, 9)
+    assert len(alone) == 4 and alone[-1] < alone[0]
+    assert losses(2, 2) == pytest.approx(alone, abs=1e-3)

@@ -1,0 +1,146 @@
+"""One test for each private torch name, so that a torch release says what it broke."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from accumlab import _torch_private as private
+
+
+def leaf():
+    return torch.ones(2, 3, requires_grad=True)
+
+
+def test_no_other_module_uses_a_private_torch_name():
+    pattern = re.compile(
+        r"torch(\.\w+)*\._[a-zA-Z]|import _[A-Z]|\._(saved_|raw_saved|version\b|sequence_nr|input_meta)"
+    )
+    files = [path for path in Path(private.__file__).parent.rglob("*.py") if path.name != "_torch_private.py"]
+    lines = [line for path in files for line in path.read_text(encoding="utf-8").splitlines()]
+    assert [line for line in lines if pattern.search(line) and "accumlab._version" not in line] == []
+
+
+def test_dispatch_mode():
+    seen = []
+
+    class Mode(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Mode():
+        torch.ones(1)
+    assert seen == [torch.ops.aten.ones.default]
+
+
+def test_batchnorm():
+    assert all(issubclass(kind, private.BatchNorm) for kind in (nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm))
+    assert not issubclass(nn.InstanceNorm1d, private.BatchNorm)
+
+
+def test_map_leaves():
+    assert private.map_leaves(str, {"a": [1, (2,)]}) == {"a": ["1", ("2",)]}
+
+
+def test_in_backward():
+    x, seen = leaf(), []
+    x.register_hook(lambda _: seen.append(private.in_backward()))
+    x.sum().backward()
+    assert seen == [True] and not private.in_backward()
+
+
+def test_sequence_numbers():
+    expected = private.next_sequence_number()
+    assert [private.sequence_number(leaf().exp().grad_fn) for _ in range(2)] == [expected, expected + 1]
+
+
+def test_dense_parts():
+    assert [len(private.dense_parts(t)) for t in (torch.eye(2), torch.eye(2).to_sparse())] == [1, 2]
+
+
+def test_saved_slots():
+    y = leaf().exp()
+
+    def states():
+        return [(slot.name, slot.state) for slot in private.saved_slots(y.grad_fn)]
+
+    assert states() == [("result", "alive")]
+    y.sum().backward()
+    assert states() == [("result", "freed")]
+    y = leaf().exp()
+    y.detach().add_(1)
+    assert states() == [("result", "changed")]
+
+
+def test_saved_value():
+    assert private.saved_value((leaf() / 4).grad_fn, "other") == 4
+    assert private.saved_value(F.mse_loss(leaf(), leaf(), reduction="sum").grad_fn, "reduction") == 2
+    assert private.saved_value(leaf().sum().grad_fn, "other") is None
+
+
+def test_output_shape():
+    assert private.output_shape(leaf().t().grad_fn) == (3, 2)
+
+
+def test_version():
+    x = torch.ones(1)
+    assert private.version(x) + 1 == private.version(x.add_(1))
+
+
+def test_is_compiled():
+    plain, in_place = nn.ReLU(), nn.ReLU()
+    in_place.compile(backend="eager")
+    assert list(map(private.is_compiled, (plain, in_place, torch.compile(plain, backend="eager")))) == [
+        False,
+        True,
+        True,
+    ]
+
+
+def test_eager_only():
+    compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
+    with private.eager_only():
+        assert compiled(torch.zeros(())) == 0
+    assert compiled(torch.zeros(())) == 1
+
+
+def test_is_replicated():
+    from torch.distributed._composable import replicate
+
+    assert private.is_replicated(replicate(nn.Linear(1, 1))) and not private.is_replicated(nn.Linear(1, 1))
+
+
+def test_engine():
+    x = leaf()
+    with mock.patch.object(*private.ENGINE, wraps=getattr(*private.ENGINE)) as engine:
+        x.sum().backward(retain_graph=True, inputs=[x])
+        torch.autograd.grad(x.sum(), x)
+    assert [(call.args[2], call.args[4][0] is x, call.kwargs["accumulate_grad"]) for call in engine.call_args_list] == [
+        (True, True, True),
+        (False, True, False),
+    ]
+
+
+def test_clip_by_norm():
+    x = leaf()
+    x.sum().backward()
+    with mock.patch.object(*private.CLIP_BY_NORM) as clip:
+        norm = nn.utils.clip_grad_norm_([x], 0.5)
+    assert clip.call_args.args[1:3] == (0.5, norm)
+
+
+def test_ddp_empty_forward():
+    from accumlab.experiments import Workers
+
+    def mean_over_ranks(rank, device):
+        ddp = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+        private.ddp_empty_forward(ddp, ddp.module.weight.sum() * dist.get_rank()).backward()
+        return ddp.module.weight.grad.item()
+
+    with Workers(2, "cpu") as workers:
+        assert workers.run(mean_over_ranks) == [0.5, 0.5]

@@ -16,9 +16,9 @@ class Accounts:
         self.inside_step = False  # an optimizer with a closure is at work, and may do as it likes with `.grad`
         self._leaf_sets: dict[frozenset[int], frozenset[int]] = {}
 
-    def observe(self, slots: Iterable[Slot], site: Site, *, expected: bool = False) -> None:
+    def observe(self, slots: Iterable[Slot], site: Site, *, expected: bool = False, stepped: bool = False) -> None:
         """Book what has happened to these slots unannounced. With `expected`, new values are a known call's doing."""
-        changes = measure(slots)
+        changes = measure(slots, values=stepped or not expected)
         if not expected:
             self._book_moves([change.slot for change in changes if change.moved], site)
         self._book_clears([change for change in changes if change.cleared], site)

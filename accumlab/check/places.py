@@ -82,12 +82,18 @@ def current_site() -> Site:
     )
 
 
+@functools.cache
+def _role(file: str) -> str:
+    if file.startswith(_OURS + "check") or file.endswith("eval_frame.py"):
+        return "wrapper"
+    return "inside" if file.startswith((_TORCH, _OURS)) else "outside"
+
+
 def caller_outside_torch() -> Place | None:
-    """Who called the wrapper that is calling this, or None if torch itself did."""
-    for frame in frames():
-        file = frame.f_code.co_filename
-        if not file.startswith(_OURS) and not file.endswith("eval_frame.py"):
-            return None if file.startswith(_TORCH) else Place(file, frame.f_lineno)
-        if file.startswith(_OURS) and not file.startswith(_OURS + "check"):
-            return None
-    return None
+    """Who called the wrapper that is calling this, or None if torch or accumlab did."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and _role(frame.f_code.co_filename) == "wrapper":
+        frame = frame.f_back
+    if frame is None or _role(frame.f_code.co_filename) == "inside":
+        return None
+    return Place(frame.f_code.co_filename, frame.f_lineno)

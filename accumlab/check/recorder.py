@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from accumlab._torch_private import Node, in_backward, next_sequence_number, sequence_number
+from accumlab._walk import is_leaf, walk
 from accumlab.check.accounts import Accounts
 from accumlab.check.census import Census
 from accumlab.check.crashes import Detective
@@ -18,7 +19,6 @@ from accumlab.check.places import NOWHERE, Place, Site, current_site, frames
 from accumlab.check.slots import Slot, Slots, read_grad
 from accumlab.check.terms import find_terms, is_weight_view
 from accumlab.exact.batchnorm import accumulate_through_batchnorm
-from accumlab.graph.walk import is_leaf, walk
 
 
 class Recorder:
@@ -179,7 +179,7 @@ class Recorder:
         site = self._site()
         if has_closure:
             self._step(index, slots)
-        self.accounts.observe(slots, site, expected=True)
+        self.accounts.observe(slots, site, expected=True, stepped=True)
         self.accounts.inside_step, self._grad_user = False, None
         self.census.step(site)
 

@@ -37,6 +37,7 @@ class Slot:
         self.fresh.clear()
         self.stepped.clear()
         self.touches.clear()
+        self.value_mark = None
 
 
 class Change:
@@ -75,24 +76,29 @@ class Slots:
         self._by_id.clear()
 
 
-def measure(slots: Iterable[Slot]) -> list[Change]:
-    """Take each slot's fingerprints again, and say what has changed since the last time."""
-    live = [(slot, tensor) for slot in slots if (tensor := slot.tensor()) is not None]
-    grads = [read_grad(tensor) for _, tensor in live]
+def measure(slots: Iterable[Slot], values: bool) -> list[Change]:
+    """Take each slot's fingerprints again, and say what has changed. Without `values`, weights haven't moved."""
+    jobs, wanted = [], []
     with torch.no_grad():
-        wanted = []
-        for (slot, tensor), grad in zip(live, grads, strict=True):
+        for slot in slots:
+            if (tensor := slot.tensor()) is None:
+                continue
+            grad = read_grad(tensor)
+            if not (slot.fresh or slot.stepped):  # nothing to step, so a move would mean nothing
+                slot.value_mark = None
+            with_value = bool(slot.fresh or slot.stepped) and (values or slot.value_mark is None)
             wanted += [] if grad is None else [_norm(grad, slot.sampled)]
-            wanted += [_norm(tensor, True)] if slot.fresh or slot.stepped else []
+            wanted += [_norm(tensor, True)] if with_value else []
+            jobs.append((slot, tensor, grad, with_value))
         numbers = iter(_fetch(wanted))
         changes = []
-        for (slot, tensor), grad in zip(live, grads, strict=True):
+        for slot, tensor, grad, with_value in jobs:
             norm = None if grad is None else next(numbers)
-            if norm == 0 and grad is not None and slot.sampled and grad.numel() > SAMPLE:
+            if norm == 0 and slot.sampled and grad.numel() > SAMPLE:
                 norm = float(_norm(grad, False))
                 slot.sampled = not norm
             grad_mark = None if grad is None else (id(grad), version(grad))
-            value_mark = (version(tensor), repr(next(numbers))) if slot.fresh or slot.stepped else None
+            value_mark = (version(tensor), next(numbers).hex()) if with_value else slot.value_mark  # hex: NaN == NaN
             changes.append(Change(slot, norm, grad_mark, value_mark))
             slot.grad_norm, slot.grad_mark, slot.value_mark = norm, grad_mark, value_mark
     return changes

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from accumlab._torch_private import Node, output_shape, saved_value, sequence_number
+from accumlab._walk import is_leaf
 from accumlab.check.ledger import Factor, Term
-from accumlab.graph.walk import is_leaf
 
 MOST_TERMS = 256
 _RESHAPES = {"View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias", "Neg"}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from accumlab._device import RandomState
 from accumlab._torch_private import is_compiled
 from accumlab._types import Batch, Encode, JointLoss
+from accumlab._walk import is_leaf, walk
 from accumlab.exact.batchnorm_calls import Intercept
 from accumlab.exact.refusals import NotExactError, refuse_distributed, uses_batch_statistics
 from accumlab.exact.replay import Replay
@@ -27,37 +28,43 @@ def accumulate_coupled(
     """Add the gradient of a loss over the whole window to `.grad`, and return that loss, detached.
 
     `encode(model, batch)` gives a tensor or a tuple of them, one row a sample; labels may be among them.
-    `joint_loss(*tensors)` gets each concatenated over the window. `encode` runs twice on each micro-batch, with
-    the same random numbers.
+    `joint_loss(*tensors)` gets each concatenated over the window. `encode` is run again for the backward pass,
+    with the same random numbers.
     """
     refuse_distributed("accumulate_coupled", "other ranks' samples would be missing; use one process", model)
     batches = as_list(window)
-    with no_partial_gradient(list(model.parameters())), Replay(model, "accumulate_coupled") as replay:
-        # With autograd on, so that both passes pick the same kernels; each graph is dropped at once.
-        cache = []
+    parameters = list(model.parameters())
+    with no_partial_gradient(parameters), Replay(model, "accumulate_coupled") as replay:
+        # With autograd on, so that both passes pick the same kernels. Only the last graph is kept, to save a pass.
+        cache: list[list[Tensor]] = []
+        outputs: Sequence[Tensor] = ()
         with _batchnorm_refused(model):
             for index, batch in enumerate(batches):
+                outputs = ()
                 with replay.first(index), _hidden_batchnorm_refused(model, index):
-                    cache.append([_leaf(tensor) for tensor in _as_tuple(encode(model, batch))])
-        after = RandomState(replay.devices)
+                    outputs = _as_tuple(encode(model, batch))
+                cache.append(list(map(_leaf, outputs)))
+                # A pass that can't be repeated shows later anyway, but then an earlier gradient couldn't be restored.
+                if index == 0 and len(batches) > 1 and any(parameter.grad is not None for parameter in parameters):
+                    outputs = ()
+                    _encode_again(model, encode, batches, index, replay, cache)
 
-        # Prove that a pass can be repeated before anything reaches .grad.
-        outputs = _encode_again(model, encode, batches, 0, replay, cache)
-        after.restore()
         loss = scalar(joint_loss(*_concatenate(cache)), "joint_loss")
         after = RandomState(replay.devices)
-        backward(loss, scaler)  # reaches the cache, and joint_loss's own parameters, such as a temperature
-
-        for index, leaves in enumerate(cache):
-            if index:
-                outputs = _encode_again(model, encode, batches, index, replay, cache)
-            pairs = [(out, leaf.grad) for out, leaf in zip(outputs, leaves, strict=True) if leaf.grad is not None]
-            if pairs:
-                with autocast_off(loss.device.type):
-                    torch.autograd.backward([out for out, _ in pairs], [gradient for _, gradient in pairs])
-            del outputs, pairs
+        with no_partial_gradient([node.variable for node in walk([loss.grad_fn]) if is_leaf(node)]):
+            backward(loss, scaler)  # reaches the cache, and joint_loss's own parameters, such as a temperature
+            for index in reversed(range(len(batches))):
+                _pass_on(outputs or _encode_again(model, encode, batches, index, replay, cache), cache[index])
+                outputs = ()
         after.restore()
     return loss.detach()
+
+
+def _pass_on(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
+    pairs = [(output, leaf.grad) for output, leaf in zip(outputs, leaves, strict=True) if leaf.grad is not None]
+    if pairs:
+        with autocast_off(pairs[0][0].device.type):
+            torch.autograd.backward(*zip(*pairs, strict=True))
 
 
 def _leaf(tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from accumlab._text import format_bytes, plural
 from accumlab._torch_private import Node, State, dense_parts, saved_slots, sequence_number
-from accumlab.graph.walk import is_leaf, walk
+from accumlab._walk import is_leaf, walk
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ def run(capsys, *arguments):
 
 def test_a_sweep_saves_plots_and_shows_again(capsys, tmp_path):
     status, table, progress = run(
-        capsys, "compare", "nuclei", "--batch-size", 16, "--micro-batch-size", "2,16", "--schemes", "accumulate", "--width", 8,
-        "--limit", "1MB", "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png",
+        capsys, "compare", "nuclei", "--batch-size", 16, "--micro-batch-size", "2,16", "--schemes", "accumulate",
+        "--width", 8, "--limit", "1MB", "--json", tmp_path / "a.json", "--plot", tmp_path / "a.png",
     )  # fmt: skip
     assert status == 0 and "out of memory" in table and "samples/s" in table and "1/2" in progress
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG") and load(tmp_path / "a.json").settings["width"] == 8

@@ -43,7 +43,7 @@ WRONG = [
     (
         "00-window",
         {
-            f"for batch in window:\n        {IN_LOOP}": "(sum(loss_fn(model, b) for b in window) / len(window)).backward()"
+            f"for batch in window:\n        {IN_LOOP}": "(sum(loss_fn(model, b) for b in window) / 4).backward()"
         },
         "graphs pile up",
     ),

@@ -105,12 +105,16 @@ GENERATOR = torch.Generator()
         ([], lambda m, b: m(b[0]) @ m(b[0]).T, ValueError, "pad or pool"),
     ],
 )
-def test_refusals_come_before_grad_is_touched(middle, encoder, kind, reason):
-    model = mlp(*middle)
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_refusal_leaves_grad_as_it_was(middle, encoder, kind, reason, earlier):
+    model, temperature = mlp(*middle), torch.ones((), requires_grad=True)
+    for parameter in model.parameters() if earlier else ():
+        parameter.grad = torch.ones_like(parameter)
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(kind, match=reason):
-        accumulate_coupled(model, encoder, torch.mean, split(samples(7), 4))
-    assert untouched(model)
+        accumulate_coupled(model, encoder, lambda z: z.mean() / temperature, split(samples(7), 4))
+    assert all((p.grad == 1).all() for p in model.parameters()) if earlier else untouched(model)
+    assert temperature.grad is None
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

@@ -71,7 +71,8 @@ def test_jupyter_execute():
 @pytest.mark.lessons
 def test_lesson_05s_advice_on_the_last_traceback():
     sources = [
-        "import gc, torch, weakref\ndef fail():\n    global watcher\n    x = torch.ones(1)\n    watcher = weakref.ref(x)\n    raise MemoryError\nfail()",
+        "import gc, torch, weakref\ndef fail():\n    global watcher\n"
+        "    x = torch.ones(1)\n    watcher = weakref.ref(x)\n    raise MemoryError\nfail()",
         "gc.collect(); print(watcher() is not None)",
         "1 / 0",
         "gc.collect(); print(watcher() is not None)",

@@ -38,7 +38,7 @@ def plot_ledger(ledger: Ledger, findings: Sequence[Finding]) -> Picture:
 
     title = f"{findings[0].kind}: the weight" if findings else "The weight"
     title = f"{title} of each backward call's loss in each step" if rows else "No backward call was seen"
-    figure, (axes,) = picture(title, height=1.5 + 0.36 * max(lines, 2), left=1.5, legend=1)
+    figure, (axes,) = picture(title, height=1.5 + 0.4 * max(lines, 2), left=1.5, legend=1)
     figure.subplots_adjust(right=0.9)
     drawn: dict[str, None] = {}
 
@@ -47,7 +47,7 @@ def plot_ledger(ledger: Ledger, findings: Sequence[Finding]) -> Picture:
         drawn[fate] = None
         axes.add_patch(Rectangle((column[row] - 0.47, line - 0.42), 0.94, 0.84, color=colour, alpha=0.35, lw=0))
         text = "" if weight is None else f"{weight:.2g}" if weight >= 0.01 else f"{weight:.0e}"
-        axes.text(column[row], line, text + mark, ha="center", va="center", size=8)
+        axes.text(column[row], line, f"{text}\n{mark}".strip(), linespacing=0.9, ha="center", va="center", size=8)
 
     for line, step in enumerate(steps):
         terms = [term for row in step.rows for term in row.terms]

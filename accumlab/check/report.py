@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import re
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -81,6 +82,7 @@ class Report:
         for finding in self.findings:
             colour = "#D55E00" if finding.severity == "error" else "#E69F00"
             text = {name: html.escape(str(value)) for name, value in asdict(finding).items()}
+            text["message"] = re.sub("`(.+?)`", r"<code>\1</code>", text["message"])
             parts.append(
                 f'<div style="border-left:4px solid {colour};background:{colour}1A;padding:6px 12px;margin:6px 0">'
                 f"<b>{text['kind']}</b> ({text['severity']}) at {html.escape(self._where(finding))}<br>"

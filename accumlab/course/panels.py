@@ -3,6 +3,7 @@
 Not `interact`: that swallows exceptions, so a broken slider would pass a headless run.
 """
 
+import html
 import inspect
 import time
 import weakref
@@ -13,6 +14,8 @@ import ipywidgets as widgets
 
 from accumlab._plotting import Picture, png_bundle
 from accumlab.course.showing import error_box
+
+_FOR_SCREEN_READERS = "position:absolute;width:1px;height:1px;overflow:hidden;clip-path:inset(50%)"
 
 
 class Panel:
@@ -32,7 +35,9 @@ class Panel:
             self.controls[name].observe(self._redraw, names="value")
         self.image = widgets.Image(format="png", layout={"max_width": "100%", "width": "840px"})
         self.message = widgets.HTML()
-        self.widget = widgets.VBox([*self.controls.values(), self.message, self.image])
+        self.caption = widgets.HTML()  # an Image widget takes no alt text, and a tooltip breaks its view
+        self.widget = widgets.VBox([*self.controls.values(), self.message, self.image, self.caption])
+        self.alt = ""
         self.error: str | None = None
         self._seen: dict[tuple[int, ...], tuple[bytes, str]] = {}
         self._show()  # not guarded: a panel that can't draw at all should fail its cell
@@ -46,7 +51,8 @@ class Panel:
         if position not in self._seen:
             picture = self.draw(**{name: control.value for name, control in self.controls.items()})
             self._seen[position] = picture.png(), picture.alt
-        self.image.value, self.image.tooltip = self._seen[position]
+        self.image.value, self.alt = self._seen[position]
+        self.caption.value = f'<span role="status" style="{_FOR_SCREEN_READERS}">{html.escape(self.alt)}</span>'
 
     def _redraw(self, _: Any) -> None:
         self.error = None
@@ -72,7 +78,7 @@ class Panel:
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """The live widget, and a still picture for where widgets don't run."""
-        data, metadata = png_bundle(bytes(self.image.value), self.image.tooltip)
+        data, metadata = png_bundle(bytes(self.image.value), self.alt)
         del data["text/html"]
         return {**self.widget._repr_mimebundle_(**kwargs), **data}, metadata
 

@@ -46,7 +46,10 @@ def box(colour: str, body: str) -> str:
 
 
 def error_box(text: str) -> str:
-    return box("#D55E00", f'<pre style="white-space:pre-wrap;background:none;margin:0">{html.escape(text)}</pre>')
+    return box(
+        "#D55E00",
+        f'<pre style="white-space:pre-wrap;word-break:normal;background:none;margin:0">{html.escape(text)}</pre>',
+    )
 
 
 @contextmanager

@@ -318,6 +318,12 @@ def test_the_plot_shows_the_weights_and_html_is_escaped():
             total.backward(retain_graph=True)  # <script>
         torch.optim.SGD(model.parameters(), 0.1).step()
     assert kinds(report) == ["double-counted"]
-    assert [text.get_text() for text in report.plot().axes[0].texts] == ["1!", "0.75!", "0.5!", "0.25", "Σ 2.5"]
+    assert [text.get_text().replace("\n", "") for text in report.plot().axes[0].texts] == [
+        "1!",
+        "0.75!",
+        "0.5!",
+        "0.25",
+        "Σ 2.5",
+    ]
     page = report._repr_mimebundle_()[0]["text/html"]
     assert "&lt;script&gt;" in page and "<img alt=" in page

@@ -42,9 +42,7 @@ WRONG = [
     ("00-window", {IN_LOOP: f"model.zero_grad(); {IN_LOOP}"}, "Only the last one counts"),
     (
         "00-window",
-        {
-            f"for batch in window:\n        {IN_LOOP}": "(sum(loss_fn(model, b) for b in window) / 4).backward()"
-        },
+        {f"for batch in window:\n        {IN_LOOP}": "(sum(loss_fn(model, b) for b in window) / 4).backward()"},
         "graphs pile up",
     ),
     ("00-window", {"loss_fn(": "los_fn("}, "NameError"),

@@ -17,7 +17,7 @@ def test_starts_at_the_default_redraws_and_remembers():
     panel = course.panel(draw, size=[1, 2, 4], name=["a", "b"], flag=[False, True])
     first = bytes(panel.image.value)
     panel.controls["size"].value = 4
-    assert bytes(panel.image.value) != first and "value 4" in panel.image.tooltip
+    assert bytes(panel.image.value) != first and "value 4" in panel.caption.value
     panel.controls["size"].value = 2
     assert bytes(panel.image.value) == first and calls == [(2, "a", False), (4, "a", False)]
     panel.sweep()

@@ -22,7 +22,7 @@ def test_run_all_then_move_a_slider_and_see_the_picture_change(tmp_path):
             before, source = image.screenshot(), image.get_attribute("src")
             page.locator(".widget-slider .noUi-handle").press("ArrowRight")
             page.wait_for_function("old => document.querySelector('img.widget-image').src !== old", arg=source)
-            page.wait_for_function("document.querySelector('img.widget-image').title.includes('of 16')")
+            page.locator(".widget-html [role=status]", has_text="Micro-batches of 16").wait_for(state="attached")
             assert image.screenshot() != before
             assert page.locator("[data-mime-type='application/vnd.jupyter.error']").count() == 0
             assert page.locator(".jp-OutputArea-output img[alt*='an eighth of the memory']").count() == 1

@@ -26,11 +26,16 @@ class Accounts:
             self._book_writes([change for change in changes if change.written], site)
 
     def _book_moves(self, moved: list[Slot], site: Site) -> None:
-        by_hand = [slot for slot in moved if slot.fresh and (not slot.optimizers or self.inside_step)]
+        # Weights that moved without a look at their gradient, as a target network's do, were not stepped.
+        by_hand = [
+            slot
+            for slot in moved
+            if slot.fresh and (self.inside_step or not slot.optimizers and (slot.read or not slot.is_parameter))
+        ]
         if by_hand and len(self.step(by_hand, None, site).rows) > 1:
             self.ledger.note("the scaling of windows that were stepped by hand: the update may do the dividing")
         for slot in moved:  # a perturbation, as in SAM: the gradient may well have had a use
-            for row in slot.fresh:
+            for row in slot.fresh if slot.read or not slot.is_parameter or slot.optimizers else ():
                 row.excused = True
 
     def _book_clears(self, cleared: list[Change], site: Site) -> None:
@@ -93,7 +98,7 @@ class Accounts:
         who = "an update by hand" if optimizer is None else f"{ledger.optimizers[optimizer].name}'s step"
         moment = next_sequence_number()
         for slot in slots:
-            slot.last_step = (moment, who, site)
+            slot.last_step, slot.read = (moment, who, site), False
             if slot.fresh:
                 old: deque[Backward] = slot.stepped.setdefault(optimizer, deque(maxlen=16))
                 old.extend(slot.fresh)

@@ -205,8 +205,9 @@ class Recorder:
     def grad_used(self, parameter: Tensor, place: Place, is_read: bool) -> None:
         slot = self.slots.known(parameter)
         self._grad_user = place if slot else self._grad_user
-        if slot and is_read and slot.fresh and not slot.fresh[-1].read:
-            for row in slot.fresh:
+        if slot and is_read and slot.fresh:
+            slot.read = True
+            for row in () if slot.fresh[-1].read else slot.fresh:
                 row.read = True
 
     def touch_begins(self, parameters: Iterable[Tensor]) -> list[Slot]:

@@ -28,6 +28,7 @@ class Slot:
         self.stepped: dict[int | None, deque[Backward]] = {}  # in `.grad`, and already stepped by that optimizer
         self.touches: deque[Touch] = deque(maxlen=64)
         self.last_step: tuple[int, str, Site] | None = None  # the next sequence number then, who stepped, and where
+        self.read = False  # by code outside torch, since the last step; only a Parameter's reads are seen
         self.grad_norm: float | None = None
         self.grad_mark: object = None
         self.value_mark: object = None

@@ -298,6 +298,20 @@ def test_a_loop_that_never_steps_unless_it_reads_the_gradient(clear, read, expec
     assert kinds(report) == expected
 
 
+def test_a_target_network_that_collects_gradient_and_is_averaged_is_not_being_stepped():
+    model, target = mlp(), mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with accumlab.watch() as report:
+        for _ in range(20):
+            x = samples(4)[0]
+            optimizer.zero_grad()
+            (model(x) - target(x)).square().mean().backward()
+            optimizer.step()
+            for slow, fast in zip(target.parameters(), model.parameters(), strict=True):
+                slow.data.lerp_(fast.data, 0.1)
+    assert kinds(report) == [] and report.seen["steps"] == 20
+
+
 def test_a_long_run_keeps_a_bounded_ledger_and_still_sees_its_end(monkeypatch):
     monkeypatch.setattr(ledger, "HEAD", 43)
     monkeypatch.setattr(ledger, "TAIL", 22)

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Sequence
+from typing import TextIO
 
 
 def format_bytes(size: float) -> str:
@@ -47,3 +48,9 @@ def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         return "<tr>" + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells) + "</tr>"
 
     return f"<table><thead>{line('th', header)}</thead><tbody>{''.join(line('td', r) for r in rows)}</tbody></table>"
+
+
+def printable(text: str, stream: TextIO) -> str:
+    """Escape what a narrow console can't show, so that a finished run isn't lost to an encoding error."""
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -30,13 +30,13 @@ def trainer(width, size):
     return train
 
 
-def plain_and_watched(train, steps):
+def plain_and_watched(train, steps, rounds):
     def watched():
         with accumlab.watch() as result:
             train(steps)
         assert result.seen["steps"] == steps and not result.findings
 
-    return medians([lambda: train(steps), watched], 7)
+    return medians([lambda: train(steps), watched], rounds)
 
 
 def growth():
@@ -51,8 +51,8 @@ def growth():
 
 if __name__ == "__main__":
     more = growth()
-    plain, watched = plain_and_watched(trainer(1024, 512), 15)
-    tiny, tiny_watched = plain_and_watched(trainer(16, 4), 200)
+    plain, watched = plain_and_watched(trainer(1024, 512), 10, 15)
+    tiny, tiny_watched = plain_and_watched(trainer(16, 4), 200, 7)
     rows = [
         ("time watched / unwatched, MLP of width 1,024, micro-batches of 512", watched / plain, 1.10, "×"),
         ("time added to a micro-batch, MLP of width 16", 1000 * (tiny_watched - tiny) / (200 * WINDOW), 1, " ms"),

@@ -87,7 +87,7 @@ class Accounts:
             optimizer=optimizer,
             leaves=self._leaf_sets.setdefault(leaves, leaves),
             groups=tuple(dict.fromkeys(tuple(slot.fresh) for slot in slots if slot.fresh)),
-            stale=tuple(max(stale, key=len)) if stale else (),
+            stale=max(map(tuple, stale), key=len) if stale else (),
             stale_leaves=len(stale),
             touches=tuple(dict.fromkeys(touch for slot in slots for touch in slot.touches)),
             through_scaler=through_scaler,

@@ -54,7 +54,7 @@ class Report:
         found = " and ".join(plural(number, severity) for severity, number in counts.items())
         seen = self.seen
         verdict = found or ("No mistake found" if seen["backward_calls"] else "Nothing to judge")
-        window = f", usually {plural(seen['window'], 'call')} a step" if seen["window"] else ""
+        window = f", usually {plural(seen['window'], 'call')} reaching each step" if seen["window"] else ""
         calls, steps = plural(seen["backward_calls"], "backward call"), plural(seen["steps"], "step")
         return f"{verdict}. Saw {calls} and {steps}{window}."
 

@@ -1,6 +1,5 @@
 """The `accumlab` command. Exit status: 0 fine, 1 `check` found something, 2 could not run."""
 
-import io
 import sys
 from collections.abc import Sequence
 
@@ -21,8 +20,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if unknown and options.command != "lab":
         parser.error(f"unrecognised arguments: {' '.join(unknown)}")
     options.passed_on = unknown
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow console must not lose a finished run
     try:
         return options.run(options)
     except (ValueError, OSError, torch.OutOfMemoryError) as error:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from accumlab._text import printable
 from accumlab.check import KINDS
 from accumlab.check.places import is_users
 from accumlab.check.scripts import prepare
@@ -119,7 +120,7 @@ class _Run:
             with suppress(ValueError, AttributeError):
                 stream.flush()
         if not self.stdout.closed:
-            self.stdout.write(text)  # in one piece, so that ranks don't interleave
+            self.stdout.write(printable(text, self.stdout))  # in one piece, so that ranks don't interleave
             self.stdout.flush()
         if path:
             report.save(path.with_name(f"{path.stem}.rank{self.rank}{path.suffix}") if self.rank else path)

@@ -16,7 +16,7 @@ import torch
 
 from accumlab import _device
 from accumlab._files import write_atomically
-from accumlab._text import format_bytes
+from accumlab._text import format_bytes, printable
 from accumlab.cli.arguments import output_file, positive, positives, size_in_bytes
 from accumlab.experiments import Comparison, Leak, Task, forecast_transformer, leak, load, sweep, tasks
 from accumlab.experiments.bench import PRECISIONS
@@ -156,7 +156,7 @@ def _plot_file(text: str) -> Path:
 
 
 def _deliver(result: Comparison | Leak, options: argparse.Namespace) -> int:
-    print(result, flush=True)
+    print(printable(str(result), sys.stdout), flush=True)
     if options.json:
         result.save(options.json)
     if options.plot:

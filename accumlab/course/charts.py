@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import cycle
+from itertools import chain, cycle, repeat
 from typing import Any
 
 import numpy as np
@@ -45,18 +45,25 @@ def lines(
     return figure
 
 
-def bars(title: str, panels: Mapping[str, Mapping[str, float]]) -> Picture:
-    """`panels` maps each axis label, with its unit, to a value for each name."""
+def bars(title: str, panels: Mapping[str, Mapping[str, float]], reach: Sequence[float] = ()) -> Picture:
+    """`panels` maps each axis label, with its unit, to a value for each name.
+
+    `reach` gives each axis a least extent, so that bars can be compared as a slider moves.
+    """
     names = list(next(iter(panels.values())))
     left = 0.3 + 0.075 * max(map(len, names))
     figure, row = picture(title, len(panels), height=1.3 + 0.33 * len(names), left=left, gap=0.12)
-    for axes, (label, values) in zip(row, panels.items(), strict=True):
+    for axes, (label, values), least in zip(row, panels.items(), chain(reach, repeat(0)), strict=False):
         numbers = [float(values[name]) for name in names]
-        lengths = [number if math.isfinite(number) else 0 for number in numbers]
-        labels = [f"{n:,.0f}" if 100 <= abs(n) < 1e7 else f"{n:.3g}" for n in numbers]
-        drawn = axes.barh(range(len(names)), lengths, color=list(colours(names).values()), height=0.62)
+        longest = max([least, *filter(math.isfinite, numbers)]) or 1
+        lengths = [number if math.isfinite(number) else longest for number in numbers]
+        labels = [
+            f"{n:,.0f}" if 100 <= abs(n) < 1e7 else f"{n:.3g}" if math.isfinite(n) else "overflow" for n in numbers
+        ]
+        hatches = ["//" if text == "overflow" else "" for text in labels]
+        drawn = axes.barh(range(len(names)), lengths, color=list(colours(names).values()), height=0.62, hatch=hatches)
         axes.bar_label(drawn, labels, padding=3, fontsize=9)
-        axes.set(xlabel=label, xlim=(0, 1.3 * max(lengths) or 1), ylim=(len(names) - 0.5, -0.5), yticks=[])
+        axes.set(xlabel=label, xlim=(0, 1.3 * longest), ylim=(len(names) - 0.5, -0.5), yticks=[])
         figure.alt += f". {label}: " + ", ".join(map(" ".join, zip(names, labels, strict=True)))
     row[0].set_yticks(range(len(names)), map(literal, names))
     return figure

@@ -1,6 +1,7 @@
 """Run a learner's answer, and say what is wrong with it."""
 
 import html
+import traceback
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from accumlab.course.showing import box
 _USUAL_ERRORS = {
     "second time": "Backward reached a graph that an earlier backward had freed. What do the two have in common?",
     "inplace operation": "A weight was stepped while a graph still needed it. Is something carried over undetached?",
+    "'tuple' object has no attribute 'detach'": "An LSTM's state is a pair of tensors: detach each part.",
     "does not require grad": "The loss has no graph. Was it detached, or made from .item(), before backward?",
     "only for scalar outputs": "Backward needs a single number, or else a gradient to start from.",
     "unscale_() has already": "unscale_ may be called once a window, after its last backward.",
@@ -55,7 +57,9 @@ def grade(exercise: str, answer: Any) -> Grade:
         return Grade("wrong", wrong.cause, wrong.expected, wrong.got)
     except Exception as error:
         if type(error) is NotImplementedError and not error.args:
-            return Grade("untouched", "Delete the `raise` line, write your answer, and run this cell again.")
+            return Grade("untouched", "Delete the line that raises, write your answer, and run this cell again.")
+        file = getattr(getattr(answer, "__code__", None), "co_filename", None)
+        lines = [frame.line for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         causes = (cause for text, cause in _USUAL_ERRORS.items() if text in str(error))
-        cause = next(causes, "Your code raised that error. Call it yourself in a new cell to see where.")
+        cause = next(causes, f"It came from this line: {lines[-1]}" if lines else "Your code raised that error.")
         return Grade("wrong", cause, "no error", shorten(f"{type(error).__name__}: {error}", 200))

@@ -64,7 +64,7 @@ def _pass_on(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
     pairs = [(output, leaf.grad) for output, leaf in zip(outputs, leaves, strict=True) if leaf.grad is not None]
     if pairs:
         with autocast_off(pairs[0][0].device.type):
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
 
 
 def _leaf(tensor: Tensor) -> Tensor:

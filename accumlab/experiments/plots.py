@@ -127,6 +127,8 @@ def plot_sweep(result: Comparison, title: str | None) -> Picture:
         axes.set(xlabel="micro-batch size", ylabel=label)
     memory.set_ylim(bottom=0)
     speed.set_ylim(bottom=0)
+    error.axhspan(FLOOR - 1, math.log10(result.tolerance), color="#EEEEEE", zorder=0)
+    error.text(0.45, 0.05, "rounding" if result.noise_floor is None else "noise", transform=error.transAxes, size=9)
     error.set_yticks([FLOOR, -12, -8, -4, 0], ["0", "1e-12", "1e-8", "1e-4", "1"])
     legend_below(figure, memory)
     return figure

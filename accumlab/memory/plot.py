@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from accumlab._plotting import BLUE, GREY, ORANGE, RED, Picture, legend_below, picture, subtitle
+from accumlab._plotting import BLUE, GREY, INK, ORANGE, Picture, legend_below, picture, subtitle
 from accumlab._text import format_bytes
 from accumlab.memory.trace import MemoryTrace
 
@@ -29,10 +29,12 @@ def plot_traces(traces: Mapping[str, MemoryTrace], title: str, limit: float | No
         kept = [stretch[total[stretch].argmax()] for stretch in stretches]
         axes.stackplot(kept, layers[:, kept], labels=list(COLOURS), colors=list(COLOURS.values()), step="post", lw=0)
         if limit is not None:
-            axes.axhline(limit / scale, color=RED, linestyle="--", label="limit")
-        subtitle(axes, f"{name}{': ' if name else ''}peak {format_bytes(trace.peak_bytes)}")
+            axes.axhline(limit / scale, color=INK, linestyle="--", label="limit")
+        subtitle(axes, name)
+        peak = f"peak {format_bytes(trace.peak_bytes)}"
+        axes.text(0.98, 0.99, peak, transform=axes.transAxes, ha="right", va="top", fontsize=9.5, color=INK)
         axes.set(
-            ylim=(0, 1.05 * top / scale), xlim=(0, max(1, layers.shape[1] - 1)), xlabel="time (allocations, releases)"
+            ylim=(0, 1.14 * top / scale), xlim=(0, max(1, layers.shape[1] - 1)), xlabel="time (allocations, releases)"
         )
         axes.locator_params(axis="x", nbins=3)
         axes.tick_params(labelleft=axes is row[0])

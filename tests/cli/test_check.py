@@ -166,6 +166,7 @@ def test_ranks_under_torchrun_each_give_a_whole_report(tmp_path):
         "check",
     ]
     lines = check(tmp_path, "--json", "out.json", "a.py", command=torchrun).stdout.splitlines()
+    lines = [line for line in lines if "Gloo" not in line and "peer ranks" not in line and line.strip()]  # its banner
     half = len(lines) // 2
     assert {line[:8] for line in lines[:half]} ^ {line[:8] for line in lines[half:]} == {"[rank 0]", "[rank 1]"}
     assert [line[8:] for line in lines[:half]] == [line[8:] for line in lines[half:]]

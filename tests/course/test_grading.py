@@ -29,6 +29,7 @@ def from_the_lessons():
 LESSONS = from_the_lessons()
 STARTER = None
 IN_LOOP = "(loss_fn(model, batch) / len(window)).backward()"
+LOOP = f"for batch in window:\n        {IN_LOOP}"
 DETACH = "state = tuple(part.detach() for part in state)"
 # (exercise, a number, STARTER, or edits to the solution, words that the grade must have)
 WRONG = [
@@ -42,7 +43,7 @@ WRONG = [
     ("00-window", {IN_LOOP: f"model.zero_grad(); {IN_LOOP}"}, "Only the last one counts"),
     (
         "00-window",
-        {f"for batch in window:\n        {IN_LOOP}": "(sum(loss_fn(model, b) for b in window) / 4).backward()"},
+        {LOOP: "(sum(loss_fn(model, b) for b in window) / 4).backward()"},
         "graphs pile up",
     ),
     ("00-window", {"loss_fn(": "los_fn("}, "NameError"),
@@ -79,7 +80,7 @@ WRONG = [
     ("03-tokens", {"(labels != -100).sum()": "labels.numel()"}, "no padding"),
     ("03-tokens", {" / sum(counts)": ""}, "Is a division missing"),
     ("03-epoch", STARTER, "never stepped"),
-    ("03-epoch", {"len(batch[1]) / total": "1 / window_length"}, "3 times too small"),
+    ("03-epoch", {"len(batch[1]) / total": "1 / window_length"}, "divided by the full length"),
     ("03-epoch", {"len(batch[1]) / total": "1 / len(window)"}, "different counts"),
     ("03-epoch", {"optimizer.zero_grad()": ""}, "zero_grad after each step"),
     ("03-class-weights", {"class_weights[labels].sum()": "len(labels)"}, "number of samples"),
@@ -98,8 +99,8 @@ WRONG = [
         },
         "alive at once",
     ),
-    ("04-largest", 30, "the model itself"),
-    ("04-largest", 20, "Adam keeps"),
+    ("04-largest", 48, "the model itself"),
+    ("04-largest", 32, "Adam keeps"),
     ("05-truncate", STARTER, "carried over undetached"),
     ("05-truncate", {DETACH: "state = None"}, "wiping the LSTM's memory"),
     ("05-truncate", {DETACH: "state = state[0].detach(), state[1]"}, "earlier backward had freed"),
@@ -120,6 +121,17 @@ WRONG = [
     ("07-one-step", {" / len(window)": ""}, "3 times too large"),
     ("07-one-step", {"scaler.update()": ""}, "scaler.update()"),
     ("07-one-step", {"optimizer.zero_grad()": ""}, "optimizer.zero_grad()"),
+    ("07-one-step", {"scaler.step(optimizer)": "optimizer.step()"}, "has overflowed"),
+    ("07-one-step", {"scaler.step(optimizer)": "scaler.update(); scaler.step(optimizer)"}, "not before"),
+    ("07-one-step", {"scaler.step(optimizer)": "optimizer.zero_grad(); scaler.step(optimizer)"}, "cleared first"),
+    ("06-variance", {"variances + ": ""}, "Add the spread inside"),
+    ("06-variance", {"return ": ""}, "return missing"),
+    ("06-freeze", {", nn.BatchNorm3d": ""}, "There are BatchNorm1d"),
+    ("08-no-sync", {"len(window))": "len(window) * 2)"}, "no world size"),
+    ("10-repair", {"nn.utils.clip_grad_norm_(model.parameters(), 1.0)": ""}, "Keep the clip"),
+    ("02-running-total", {"backward()": "backward(retain_graph=True)"}, "Drop it"),
+    ("05-truncate", {"backward()": "backward(retain_graph=True)"}, "Drop it"),
+    ("05-truncate", {DETACH: "state = state.detach()"}, "detach each part"),
     ("07-schedule", 750, "counts micro-batches"),
     ("07-schedule", 93, "short last window"),
     ("08-no-sync", STARTER, "no_sync must wrap that too"),

@@ -17,10 +17,10 @@ from accumlab.course.exercises import EXERCISES
 FOLDER = Path(__file__).parents[2] / "notebooks"
 LESSONS = sorted(FOLDER.glob("*.ipynb"))
 each_lesson = pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.name[:2])
-# Claims that a cell shows but can't assert, because they are about the notebook's own state or its display.
+# Claims that a cell shows but can't assert, because they are about the notebook itself, or would give a riddle away.
 PRINTED = {
-    "05": ["alive after we let go: True", "alive after emptying the output cache: False"],
-    "10": ["lost-grad: 144 of 192 backward calls"],
+    "05": ["kept in Out: True"],
+    "10": ["lost-grad: 144 of 192 backward calls", "graph-leak: `meter.total`", "warning   uneven-weighting"],
 }
 MOVE_EVERY_CONTROL = """
 assert course.Panel.every

@@ -10,9 +10,9 @@ from accumlab.course.exercises.tools import Check, Wrong, close
 
 def freeze(answer: Any) -> str:
     for starts_training in (False, True):
-        norms = [nn.BatchNorm2d(2), nn.BatchNorm2d(2), nn.BatchNorm1d(8)]
+        norms = [nn.BatchNorm2d(2), nn.BatchNorm2d(2), nn.BatchNorm1d(8), nn.BatchNorm3d(2)]
         dropout = nn.Dropout()
-        model = nn.Sequential(norms[0], nn.Sequential(nn.Conv2d(2, 2, 1), norms[1]), nn.Flatten(), norms[2], dropout)
+        model = nn.Sequential(norms[0], nn.Sequential(nn.Conv2d(2, 2, 1), norms[1]), *norms[2:], dropout)
         answer(model.train(starts_training))
         expected, training = "every BatchNorm in eval mode", [norm.training for norm in norms]
         if all(training):
@@ -37,13 +37,19 @@ def variance(answer: Any) -> str:
         means = torch.stack([piece.mean() for piece in pieces])
         variances = torch.stack([piece.var(correction=0) for piece in pieces])
         right = torch.cat(pieces).var(correction=0)
-        got = answer(torch.tensor(sizes), means, variances)
-        if got is None or not close(got, right):
-            cause = "Weight each micro-batch by its share of the samples, in the mean as well as in the variance."
-            if got is not None and close(got, variances.mean()):
-                cause = (
-                    "That is the spread inside the micro-batches. Their means differ too, and that spread is missing."
-                )
+        got = answer(torch.tensor(sizes, dtype=torch.float64), means, variances)
+        if got is None:
+            raise Wrong("a number", None, "Is the return missing?")
+        if not close(got, right):
+            mistakes = [
+                (variances.mean(), "That is the spread inside the micro-batches. Their means differ too."),
+                (means.var(correction=0), "That is the spread between the micro-batches. Add the spread inside them."),
+                (torch.cat(pieces).var(), "That divides by n − 1. BatchNorm normalises with n."),
+            ]
+            otherwise = "Add the mean of the variances and the variance of the means."
+            if len(set(sizes)) > 1:
+                otherwise = "Weight each micro-batch by its share of the samples, in the mean as well as the variance."
+            cause = next((cause for value, cause in mistakes if close(got, value)), otherwise)
             raise Wrong(f"{right:.4f} for sizes {sizes}", got, cause)
     return "Spread within plus spread between: the statistics merge exactly, without the samples."
 

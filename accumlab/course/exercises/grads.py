@@ -12,6 +12,7 @@ from accumlab.course.exercises.tools import (
     close,
     number,
     own_gradients,
+    require_freed,
     require_weights,
 )
 from accumlab.experiments.gradients import gradient_of
@@ -20,23 +21,26 @@ from accumlab.experiments.tasks import class_loss
 
 def equal_window(answer: Any) -> str:
     for length in (4, 3, 7):
-        model, window = classifier(), batches([5] * length)
-        parts, alive = own_gradients(model, window), []
-
-        def loss_fn(model: torch.nn.Module, batch: Any) -> torch.Tensor:
-            alive.append(True)  # noqa: B023 (used within this turn of the loop)
-            loss = class_loss(model, batch)
-            loss.register_hook(lambda _: alive.append(False))  # noqa: B023
-            return loss
-
-        answer(model, loss_fn, window)
-        require_weights(gradient_of(model), parts, [1 / length] * length)
-        if alive[:2] == [True, True]:
-            cause = (
-                "The gradient is right, but the graphs pile up, so little memory is saved. Call backward in the loop."
-            )
-            raise Wrong("one graph alive at a time", "a second forward pass before the first backward", cause)
+        _equal_window(answer, length)
     return "That is the big batch's gradient, with one micro-batch's graph alive at a time."
+
+
+def _equal_window(answer: Any, length: int) -> None:
+    model, window = classifier(), batches([5] * length)
+    parts, events, losses = own_gradients(model, window), [], []
+
+    def loss_fn(model: torch.nn.Module, batch: Any) -> torch.Tensor:
+        events.append("forward")
+        losses.append(class_loss(model, batch))
+        losses[-1].register_hook(lambda _: events.append("backward"))
+        return losses[-1].clone()
+
+    answer(model, loss_fn, window)
+    require_weights(gradient_of(model), parts, [1 / length] * length)
+    if events[:2] == ["forward", "forward"]:
+        cause = "The gradient is right, but the graphs pile up, so little memory is saved. Call backward in the loop."
+        raise Wrong("one graph alive at a time", "a second forward pass before the first backward", cause)
+    require_freed(losses)
 
 
 def input_gradients(answer: Any) -> str:
@@ -46,7 +50,8 @@ def input_gradients(answer: Any) -> str:
         right = torch.stack([torch.autograd.grad(model(x).max(), x)[0] for model in models])
         result = answer(models, x)
         if not isinstance(result, list | tuple) or len(result) != length or not all(map(torch.is_tensor, result)):
-            raise Wrong(f"a list of {length} tensors", f"{result!r:.60}", "Return one gradient for each model.")
+            cause = "Return one gradient for each model. Note that autograd.grad gives a tuple, so take its [0]."
+            raise Wrong(f"a list of {length} tensors", f"{result!r:.60}", cause)
         got = torch.stack(list(result))
         if close(got, right):
             continue
@@ -81,6 +86,7 @@ EXERCISES: dict[str, Check] = {
         "The steps use 3, 6, 9, 12 and 15. The optimizer is stepping on a growing history.",
         {
             15: "That is the last step's gradient alone, or the total in a loop that clears. Add up all five steps.",
+            -45: "The size is right. The question asks how far down, so leave out the sign.",
             30: "Check the first step: it already has a gradient of 3.",
         },
         "Write down .grad at each of the five steps, and add them up.",

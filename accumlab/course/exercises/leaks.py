@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accumlab._text import format_bytes
-from accumlab.course.exercises.tools import Check, Wrong, batches, classifier, close, weights_of
+from accumlab.course.exercises.tools import Check, Wrong, batches, classifier, close, require_freed, weights_of
 from accumlab.experiments.tasks import class_loss
 from accumlab.memory import track_memory
 
@@ -18,10 +18,12 @@ class _Recurrent(nn.Module):
         super().__init__()
         self.lstm, self.head = nn.LSTM(1, 5), nn.Linear(5, 1)
         self.states_given: list[bool] = []
+        self.outputs: list[Tensor] = []
 
     def forward(self, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         self.states_given.append(state is not None and bool(state[0].any()))
         output, state = self.lstm(x, state)
+        self.outputs.append(output)
         return self.head(output), state
 
 
@@ -44,6 +46,7 @@ def truncate(answer: Any) -> str:
         if not close(weights_of(model), weights_of(twin)):
             cause = "Each chunk needs one backward on its own mean squared error, one step, and one zero_grad."
             raise Wrong("the weights of truncated back-propagation", "other weights", cause)
+        require_freed(model.outputs)
     return "The state's values go on, and its graph doesn't."
 
 
@@ -54,7 +57,7 @@ def validate(answer: Any) -> str:
         with track_memory() as trace:
             got = answer(model, class_loss, loader)
         if torch.is_tensor(got) and got.requires_grad:
-            cause = "The total holds every batch's graph. Add up plain numbers."
+            cause = "The total holds every batch's graph. Run the loop under torch.no_grad()."
             raise Wrong("a number with no graph", "a tensor with a grad_fn", cause)
         if got is None or not close(got, right):
             raise Wrong(f"{right:.4f}", got, "Return the mean of the batches' losses.")

@@ -43,13 +43,13 @@ def budget(answer: Any) -> str:
 EXERCISES: dict[str, Check] = {
     "04-budget": budget,
     "04-largest": number(
-        10,
-        "16 GB go to weights, gradients and Adam's two moments, which leaves 8 GB for ten samples.",
+        16,
+        "16 GB go to weights, gradients and Adam's two moments, which leaves 8 GB for the samples.",
         {
-            30: "That leaves no room for the model itself.",
-            25: "The weights are counted. What about their gradients, and Adam's state?",
-            20: "Weights and gradients are counted. Adam keeps two more numbers for each parameter.",
-            15: "Adam keeps two numbers for each parameter, not one.",
+            48: "That leaves no room for the model itself.",
+            40: "The weights are counted. What about their gradients, and Adam's state?",
+            32: "Weights and gradients are counted. Adam keeps two more numbers for each parameter.",
+            24: "Adam keeps two numbers for each parameter, not one.",
         },
         "First take off what doesn't depend on the micro-batch: 4 bytes a number, and how many numbers a parameter?",
     ),

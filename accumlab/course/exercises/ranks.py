@@ -36,12 +36,20 @@ def no_sync(answer: Any) -> str:
             raise
     with Workers(2, "cpu") as workers:
         for length in (4, 3):
-            (gradient, parts, reduces), _ = workers.run(_on_a_rank, answer, length, timeout=60)
+            (gradient, parts, reduces), (other, _, _) = workers.run(_on_a_rank, answer, length, timeout=60)
             if reduces == 0:
                 raise Wrong("1 all-reduce", 0, "The ranks never meet. The last micro-batch must run outside no_sync.")
             if reduces > 1:
                 cause = "DDP decides in the forward pass whether to synchronise, so no_sync must wrap that too."
                 raise Wrong(f"1 all-reduce for {length} micro-batches", reduces, cause)
+            if not close(gradient, other):
+                cause = "Gradient was added after the exchange. It must come with the last micro-batch."
+                raise Wrong("the same gradient on both ranks", "a different one on each", cause)
+            if close(gradient, 2 * torch.stack(parts).mean(0)):
+                cause = (
+                    "With each loss divided by len(window), DDP's average is already right: no world size is needed."
+                )
+                raise Wrong("the big batch's gradient", "twice that", cause)
             require_weights(gradient, parts, [1 / len(parts)] * len(parts))
     return "One all-reduce a window, on two real ranks."
 

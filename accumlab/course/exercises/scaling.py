@@ -45,6 +45,9 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
         fresh = sum(weight * part for weight, part in zip(right, parts, strict=True))
         if previous is not None and close(gradient, previous + fresh):
             raise Wrong("this window's gradient", "that plus the last window's", "Call zero_grad after each step.")
+        if len(counts) < length and close(gradient, sum(parts) / length):
+            cause = "The last window is short, but its losses were divided by the full length."
+            raise Wrong("weights that add up to 1", f"{len(counts)} of 1/{length}", cause)
         require_weights(gradient, parts, right, f"micro-batches of sizes {counts}")
         previous = gradient
 

@@ -12,6 +12,7 @@ from accumlab._text import format_numbers
 from accumlab._types import Batch, LossFn
 from accumlab.experiments.gradients import fit_weights, gradient_error, gradient_of
 from accumlab.experiments.tasks import class_loss
+from accumlab.graph import snapshot
 
 Check = Callable[[Any], str]
 TOLERANCE = 1e-6  # loose enough for a weight that the learner worked out in float32
@@ -58,9 +59,8 @@ def require_weights(
         return
     wanted = f"weights {format_numbers(right)} for the {noun}"
     if not gradient.any():
-        raise Wrong(
-            wanted, "no gradient", "Nothing reached the model: is backward missing, or the graph cut by detach?"
-        )
+        cause = "Nothing reached the model. Is backward missing, zero_grad after it, or the graph cut by detach?"
+        raise Wrong(wanted, "no gradient", cause + " (torch.tensor(losses) cuts it too: use torch.stack.)")
     found = fit_weights(gradient, parts)
     if found is None or not close(basis @ torch.tensor(found, dtype=torch.float64), gradient):
         got = f"a gradient with error {gradient_error(gradient, expected):.2g}"
@@ -80,20 +80,27 @@ def _diagnose(found: Sequence[float], right: Sequence[float], noun: str) -> str:
     if size > 1 and all(unused[:-1]):
         return "Only the last one counts. Is zero_grad inside the loop, or backward after it with only the last loss?"
     if any(unused):
-        return f"Some of the {noun} never reached the gradient. Does the loop cover them all?"
+        return f"Some of the {noun} never reached the gradient. Is one skipped, or wrongly counted as 0?"
     countdown = range(size, 0, -1)
     if not like(right) and (like(countdown) or like([w * n for w, n in zip(right, countdown, strict=True)])):
         return "Earlier ones count more often than later ones. Is the running total being back-propagated?"
     if like(right):
         ratio = sum(found) / sum(right)
         if ratio > 1:
-            return f"The direction is right, but it is {ratio:.3g} times too large. Is a division missing?"
+            question = "Is a division missing, or by the wrong number?"
+            return f"The direction is right, but it is {ratio:.3g} times too large. {question}"
         return (
             f"The direction is right, but it is {1 / ratio:.3g} times too small. Is it divided twice, or by too much?"
         )
     if like([1] * size):
         return "All got the same weight, but they have different counts. Weight each by count / total."
     return "The weights don't follow the counts. Count exactly what the loss takes its mean over, and no padding."
+
+
+def require_freed(tensors: Sequence[Tensor]) -> None:
+    if not all(snapshot(tensor).freed for tensor in tensors):
+        cause = "The gradient is right, but retain_graph=True keeps each graph through the next forward pass. Drop it."
+        raise Wrong("each graph freed by its backward", "retained graphs", cause)
 
 
 def number(right: float, praise: str, mistakes: Mapping[float, str], otherwise: str) -> Check:

@@ -98,7 +98,7 @@ def main(arguments: list[str]) -> int:
         return 0
     if command == "test":
         set_up(["test"])
-        return hand_over("-m", "pytest", *rest)
+        return hand_over("-m", "pytest", "-n2", "--dist=loadfile", *rest)
     if command == "refresh":
         set_up(["test"])
         return hand_over("scripts/refresh_lessons.py", *rest)

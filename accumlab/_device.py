@@ -10,6 +10,8 @@ from contextlib import contextmanager
 
 import torch
 
+from accumlab._text import plural
+
 
 def choices() -> list[str]:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -33,7 +35,7 @@ def resolve(device: str | torch.device, *, float64: bool = False) -> torch.devic
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"cuda ({torch.cuda.get_device_name(device)})"
-    threads = f", {torch.get_num_threads()} threads" if device.type == "cpu" else ""
+    threads = f", {plural(torch.get_num_threads(), 'thread')}" if device.type == "cpu" else ""
     return f"{device.type} ({platform.machine()}{threads})"
 
 

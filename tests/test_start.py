@@ -43,7 +43,7 @@ def test_a_second_start_installs_nothing_until_the_requirements_change(start):
     assert start.main(["--no-browser"]) == ("-m", "accumlab", "lab", "notebooks", "--no-browser")
     start.main([])
     assert start.machine.ran == ["venv", "torch", "course"]
-    assert start.main(["test", "-x"]) == ("-m", "pytest", "-x")
+    assert start.main(["test", "-x"]) == ("-m", "pytest", "-n2", "--dist=loadfile", "-x")
     start.main(["test"])
     (start.ROOT / "pyproject.toml").write_text("changed")
     start.main([])

@@ -29,11 +29,13 @@ class Shown:
 
 
 def start() -> torch.device:
-    """Seed torch, and return the lesson's device: CUDA if there is one, unless ACCUMLAB_DEVICE names another."""
+    """Seed torch, use one thread, and return the device: CUDA if there is one, or what ACCUMLAB_DEVICE names."""
     # The lessons check gradients in float64, which rules MPS out.
     device = _device.resolve(os.environ.get("ACCUMLAB_DEVICE") or "auto", float64=True)
     if device.type == "cuda":
         _device.set_precision()
+    # The models are tiny, and on a busy machine threads that wait for each other make a lesson ten times slower.
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     print(f"torch {torch.__version__} on {_device.describe(device)}")
     return device

@@ -176,7 +176,7 @@ def test_a_loop_that_was_never_seen_is_not_called_clean():
     assert "Nothing to judge" in str(report) and "no backward()" in str(report) and report.plot().png()
 
 
-def test_compiled_and_scripted_models_run_and_a_compiled_loss_is_not_judged():
+def test_a_compiled_model_runs_and_a_compiled_loss_is_not_judged():
     with accumlab.watch() as report:
         model = mlp(nn.BatchNorm1d(6))
         optimizer, loss_fn = (
@@ -188,8 +188,15 @@ def test_compiled_and_scripted_models_run_and_a_compiled_loss_is_not_judged():
             loss_fn(model, samples(4)).backward()
             step()
             optimizer.zero_grad()
+    assert kinds(report) == [] and "a compiled loss" in str(report) and report.seen["steps"] == 3
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+def test_a_model_can_be_scripted_while_it_is_watched():
+    with accumlab.watch() as report:
         loop(torch.jit.script(mlp(nn.BatchNorm1d(6))), sizes=[4])
-    assert kinds(report) == [] and "a compiled loss" in str(report) and report.seen["steps"] == 6
+    assert kinds(report) == [] and report.seen["steps"] == 3
 
 
 @pytest.mark.parametrize("how", ["plain", "exact_batchnorm", "coupled"])

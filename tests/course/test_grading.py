@@ -59,9 +59,7 @@ WRONG = [
     ),
     (
         "01-cut",
-        {
-            "    for i in range(len(masks)):\n        (sample_loss(cut[i], masks[i]) /": "    (sum(map(sample_loss, cut, masks)) /"
-        },
+        {"for i in range(len(masks)):\n        (sample_loss(cut[i], masks[i])": "(sum(map(sample_loss, cut, masks))"},
         "alive at once",
     ),
     ("01-silent", 0, "No error here"),

@@ -181,6 +181,8 @@ REFUSED = [
         lambda: mlp(Wrap(lambda f, x: f(x[:, None])[:, 0], nn.InstanceNorm1d(1, track_running_stats=True))),
     ),
     ("torch.Generator", own_generator),
+    ("DataParallel", lambda: nn.DataParallel(mlp(nn.BatchNorm1d(6))).cpu()),
+    ("both train and eval", lambda: mlp(Wrap(lambda f, x: f.train()(x) + f.eval()(x), nn.BatchNorm1d(6)))),
 ]
 
 
@@ -194,6 +196,14 @@ def test_what_cannot_be_exact_is_refused_before_anything_changes(reason, make):
         accumulate(model, cross_entropy, split(samples(9), [4, 5]), labels, exact_batchnorm=True)
     assert all((parameter.grad == 1).all() for parameter in model.parameters())
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_lazy_layers_are_refused_until_they_have_run():
+    model, batch = mlp(nn.LazyBatchNorm1d(dtype=torch.float64)), samples(8)
+    with pytest.raises(NotExactError, match="lazy layers"):
+        accumulate(model, cross_entropy, split(batch, 4), labels, exact_batchnorm=True)
+    model(batch[0])
+    assert_exact(model, batch, 4)
 
 
 def test_a_scaler_is_refused_unless_it_is_off():

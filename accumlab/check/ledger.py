@@ -156,7 +156,6 @@ class Ledger:
         self.clock = 0
         self.dropped = 0
         self.backward_calls = 0
-        self.grad_calls = 0  # of torch.autograd.grad, which writes to no `.grad`
         self.steps = 0
         self.optimizers: list[OptimizerTally] = []
         self.schedulers: list[SchedulerTally] = []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from accumlab._torch_private import Node, in_backward, next_sequence_number, sequence_number
+from accumlab._torch_private import Node, next_sequence_number, sequence_number
 from accumlab._walk import is_leaf, walk
 from accumlab.check.accounts import Accounts
 from accumlab.check.census import Census
@@ -82,7 +82,6 @@ class Recorder:
     ) -> list[Node]:
         nodes = list(walk(_node(root) for root in roots))
         if not writes:
-            self.ledger.grad_calls += not in_backward()
             return nodes
         if self._running:  # a reentrant checkpoint: part of the backward that is under way
             row, slots = self._running

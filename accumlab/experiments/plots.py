@@ -13,7 +13,7 @@ from accumlab.memory.plot import unit_for
 
 # A scheme keeps its colour through the course. Schemes that share one are the same idea, or never meet.
 _FAMILIES = {
-    look.INK: ("big_batch", "full_batch"),
+    look.INK: ("big_batch",),
     look.BLUE: ("accumulate", "weight_by_count", "forward_per_sample", "detach", "the_total_over_ranks"),
     look.ORANGE: ("divide_by_n", "each_rank_alone", "each_rank's_own_total"),
     look.RED: ("undivided",),

@@ -40,7 +40,7 @@ _PARTS = {
 
 
 def __getattr__(name: str) -> object:
-    """A part is loaded at its first use: Jupyter's server imports this package, and should not pay for torch."""
+    """Load a part at its first use. Jupyter's server imports this package, and should not pay for torch."""
     for part, names in _PARTS.items():
         if name == part or name in names:
             module = importlib.import_module(f"{__name__}.{part}")
@@ -53,7 +53,7 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Called by `%load_ext accumlab`. Adds the `%%check` and `%%step_through` cell magics."""
+    """Add the `%%check` and `%%step_through` cell magics. `%load_ext accumlab` calls this."""
     from accumlab.tools.checker.run.magic import register
 
     def step_through(line: str, cell: str) -> Any:

@@ -1,9 +1,12 @@
 """All that differs between the CPU and GPUs: choice, clock, allocator figures, random state and precision."""
 
+import functools
 import gc
+import os
 import pickle
 import platform
 import random
+import subprocess
 import sys
 import time
 import warnings
@@ -15,28 +18,29 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from accumlab import _nvidia
 from accumlab._text import plural, shorten
 from accumlab._torch_private import unobserved
 
 T = TypeVar("T")
 CPU = torch.device("cpu")
+CHOOSER = "https://pytorch.org/get-started/locally/"
 USABLE = 0.9  # of the free memory. The rest is for other programs
 
 
 def accelerator() -> str | None:
-    """The type of the GPUs that torch sees, such as "cuda" or "mps"."""
+    """Return the type of the GPUs that torch sees, such as "cuda" or "mps"."""
     found = torch.accelerator.current_accelerator(check_available=True)
     return found.type if found else None
 
 
 def choices() -> list[str]:
+    """Return the names of the devices that this machine has."""
     kind = accelerator()
     return ["cpu", kind, *(f"{kind}:{index}" for index in range(torch.accelerator.device_count()))] if kind else ["cpu"]
 
 
 def choose(device: str | torch.device, *, float64: bool = False) -> tuple[torch.device, str]:
-    """The named device, or for "auto" the best one that works. With it, why a GPU was passed over, if one was."""
+    """Return the named device, or for "auto" the best one that works, and why a GPU was passed over if one was."""
     name, available = str(device), choices()
     if name in ("cpu", "cpu:0"):
         return CPU, ""
@@ -54,7 +58,7 @@ def choose(device: str | torch.device, *, float64: bool = False) -> tuple[torch.
 
 
 def resolve(device: str | torch.device, *, float64: bool = False) -> torch.device:
-    """As `choose`, with its note as a warning."""
+    """Return the device that `choose` picks, and warn if it passed over a GPU."""
     chosen, note = choose(device, float64=float64)
     if note:
         warnings.warn(f"running on the CPU. {note}", stacklevel=1)  # from one place, so that it is shown once
@@ -62,7 +66,7 @@ def resolve(device: str | torch.device, *, float64: bool = False) -> torch.devic
 
 
 def _obstacle(device: torch.device, float64: bool) -> str:
-    """By trying: a card that torch has no kernels for still counts as available."""
+    """Return why the device can't be used. A card without kernels still counts as available, so this tries it."""
     try:
         with unobserved():
             torch.ones(1, device=device).add(1).item()
@@ -74,11 +78,31 @@ def _obstacle(device: torch.device, float64: bool) -> str:
     return ""
 
 
+@functools.cache
+def nvidia_card() -> str:
+    """Return the first card's name and driver, or nothing if no driver answers."""
+    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    name, _, driver = answer.stdout.partition("\n")[0].rpartition(",")
+    return f"{name} (driver {driver.strip()})" if name else ""
+
+
 def _nvidia_advice() -> str:
-    return _nvidia.advice(torch.__version__, torch.version.cuda)
+    """Return why torch can't use this machine's NVIDIA card, or nothing if the machine has none."""
+    if not (card := nvidia_card()):
+        return ""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return f"This machine's {card} is not used: CUDA_VISIBLE_DEVICES hides it. Unset that variable to use it."
+    version, cuda = torch.__version__, torch.version.cuda
+    cause = f"is built for CUDA {cuda}, which doesn't start on it" if cuda else "is built for the CPU only"
+    return f"This machine's {card} is not used: torch {version} {cause}. Choose a build that suits it at {CHOOSER}"
 
 
 def describe(device: torch.device) -> str:
+    """Return the device's type, with the card's name or the CPU's threads."""
     if name_of := getattr(torch.get_device_module(device), "get_device_name", None):
         return f"{device.type} ({name_of(device)})"
     threads = f", {plural(torch.get_num_threads(), 'thread')}" if device.type == "cpu" else ""
@@ -86,7 +110,7 @@ def describe(device: torch.device) -> str:
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """MPS has no float64, and nor have some of Intel's GPUs."""
+    """Return float64, or float32 on a device that lacks it, as MPS and some of Intel's GPUs do."""
     if device.type not in ("cpu", "cuda"):
         try:
             with unobserved():
@@ -97,7 +121,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def clock(device: torch.device) -> float:
-    """Seconds, read after the device has finished its queued work."""
+    """Return the time in seconds, once the device has finished its queued work."""
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(*([device] if device.type != "mps" else []))
     return time.perf_counter()
@@ -173,7 +197,7 @@ def _field(path: str, name: str) -> int:
 
 
 def default_generator(device: torch.device) -> torch.Generator:
-    """The one that draws for a device. MPS doesn't show its own, and gets the CPU's."""
+    """Return the generator that draws for a device. MPS doesn't show its own, and gets the CPU's."""
     if device.type in ("cpu", "meta", "mps"):
         return torch.default_generator
     module = torch.get_device_module(device)
@@ -183,7 +207,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def gpus_in_use() -> list[torch.device]:
-    """All of them once the program has used one, and none before: starting a GPU takes seconds, and memory."""
+    """Return all GPUs once the program has used one, and none before: starting one takes seconds, and memory."""
     built = torch.accelerator.current_accelerator()
     if built is None:
         return []
@@ -197,24 +221,22 @@ class RandomState:
 
     def __init__(self, devices: Iterable[torch.device] = ()) -> None:
         numpy = sys.modules.get("numpy.random")
-        self._numpy = (numpy, numpy.get_state()) if numpy else None
+        self._numpy = numpy.get_state() if numpy else None
         self._python = random.getstate()
         self._cpu = torch.get_rng_state()
         gpus = (device for device in devices if device.type not in ("cpu", "meta"))
         self._gpus = {device: torch.get_device_module(device).get_rng_state(device) for device in gpus}
 
     def has_moved(self) -> bool:
-        """Whether Python, NumPy or torch has drawn random numbers since."""
+        """Return whether Python, NumPy or torch has drawn random numbers since."""
         now = RandomState(self._gpus)
         pairs = [(self._cpu, now._cpu), *zip(self._gpus.values(), now._gpus.values(), strict=True)]
-        numpy_has_moved = self._numpy is not None and pickle.dumps(self._numpy[1]) != pickle.dumps(
-            self._numpy[0].get_state()
-        )
+        numpy_has_moved = self._numpy is not None and pickle.dumps(self._numpy) != pickle.dumps(now._numpy)
         return numpy_has_moved or self._python != now._python or not all(torch.equal(*pair) for pair in pairs)
 
     def restore(self) -> None:
         if self._numpy:
-            self._numpy[0].set_state(self._numpy[1])
+            sys.modules["numpy.random"].set_state(self._numpy)
         random.setstate(self._python)
         torch.set_rng_state(self._cpu)
         for device, state in self._gpus.items():
@@ -246,7 +268,10 @@ def _tf32_switches() -> list[Any]:
 
 
 def turn_tf32_off() -> None:
-    """It hides errors below 1e-3. torch has older flags and newer ones, and raises when it reads two that disagree."""
+    """Turn off TF32, which hides errors below 1e-3.
+
+    This sets both torch's older flags and its newer ones, because torch raises when it reads two that disagree.
+    """
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     for switch in _tf32_switches():
@@ -255,6 +280,7 @@ def turn_tf32_off() -> None:
 
 @contextmanager
 def tf32_off() -> Iterator[None]:
+    """Turn off TF32 for the length of a block."""
     with ExitStack() as undo:  # the older flags first, because setting them overwrites the newer
         for switch in (*_tf32_switches(), torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
             undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
@@ -266,7 +292,7 @@ def tf32_off() -> Iterator[None]:
 
 
 def _older(read: Callable[[], T], default: T) -> T:
-    """An older flag can't be read once a program has set only the newer ones, and then it still has its default."""
+    """Read an older flag. That fails once a program has set only the newer ones, and it then has its default."""
     try:
         return read()
     except RuntimeError:

@@ -22,7 +22,10 @@ FUNCTIONS = [
 
 
 def zero_dropout_rates(model: nn.Module, would_drop: Callable[[float], None] = lambda probability: None) -> None:
-    """By name, because attention, recurrent and stochastic-depth layers keep a rate and no Dropout module."""
+    """Set a model's dropout rates to 0, and give `would_drop` each one that wasn't.
+
+    Rates are found by name, because attention, recurrent and stochastic-depth layers have no Dropout module.
+    """
     for module in model.modules():
         is_dropping = any(word in type(module).__name__ for word in ("Drop", "StochasticDepth"))
         for name, value in list(vars(module).items()):
@@ -34,7 +37,7 @@ def zero_dropout_rates(model: nn.Module, would_drop: Callable[[float], None] = l
 
 @contextmanager
 def dropout_off(would_drop: Callable[[float], None] = lambda probability: None) -> Iterator[None]:
-    """`would_drop` is given the probability of each call that would have dropped something.
+    """Switch off all dropout in a block, and give `would_drop` the probability of each call that would have dropped.
 
     Functions are replaced in place, because a checkpoint's second run is out of a TorchFunctionMode's reach.
     """

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def bundled(folder: str) -> Path:
-    """The `data` or `notebooks` folder: inside the package when installed, beside it in a checkout."""
+    """Return the `data` or `notebooks` folder. It is inside the package when installed, and beside it in a checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "_bundled" / folder
     return installed if installed.is_dir() else package.parent / folder
@@ -41,7 +41,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
 
 
 def write_json(path: str | os.PathLike[str], document: dict[str, Any]) -> None:
-    """JSON has no numbers that aren't finite, so those are written as the strings "nan", "inf" and "-inf"."""
+    """Write a document atomically. Numbers that aren't finite become the strings "nan", "inf" and "-inf"."""
     finite = json.loads(json.dumps(document), parse_constant=lambda word: str(float(word)))
     write_atomically(path, (json.dumps(finite, indent=1) + "\n").encode())
 

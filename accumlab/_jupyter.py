@@ -12,6 +12,7 @@ STILL = "This is a still picture. To get its controls, run this cell after those
 
 
 def freeze_panels(notebook: dict[str, Any]) -> None:
+    """Take each panel's widget out of a notebook, and put a line above its picture that says how to get it back."""
     for cell in notebook.get("cells", ()):
         outputs = cell.get("outputs", [])
         for place, output in reversed(list(enumerate(outputs))):

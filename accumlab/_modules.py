@@ -37,6 +37,7 @@ class ModuleLog:
         return self._running[-1]
 
     def maker_of(self, node: Node) -> str | None:
+        """Return the name of the module that was running when the node was made."""
         return self._makers[bisect_right(self._numbers, sequence_number(node)) - 1]
 
     @contextmanager
@@ -74,11 +75,12 @@ def require_model(model: object) -> None:
 
 
 def ancestor(module: str, depth: int | None) -> str:
+    """Return the first `depth` parts of a module's dotted name."""
     return ".".join(module.split(".")[:depth])
 
 
 def totals_by_module(sizes: Iterable[tuple[str | None, int]], depth: int | None) -> dict[str, int]:
-    """Largest first. The key "" has what belongs to the model itself, or to no module."""
+    """Add up sizes by module, largest first. The key "" has what belongs to the model itself, or to no module."""
     if depth is not None and (not isinstance(depth, int) or depth < 1):
         raise ValueError(f"depth={depth!r} is not possible; pass 1 for the model's children, 2 for theirs, or None")
     totals: Counter[str] = Counter()
@@ -88,11 +90,14 @@ def totals_by_module(sizes: Iterable[tuple[str | None, int]], depth: int | None)
 
 
 def spoken(module: str) -> str:
-    """The children of a Sequential have only numbers for names."""
+    """Return a module's name for use in a sentence. The children of a Sequential have only numbers for names."""
     return f"layer {module}" if module[:1].isdigit() else module
 
 
 def list_largest(totals: Mapping[str, int]) -> list[str]:
-    """Names get room, because the end alone is no address: every stage of a ResNet has a `layers.0.layer.2`."""
+    """Return a line for each of the three largest modules.
+
+    Long names are kept, because every stage of a ResNet has a `layers.0.layer.2`.
+    """
     named = ((module, size) for module, size in totals.items() if module)
     return [f"{spoken(shorten_left(module, 64))}: {format_bytes(size)}" for module, size in islice(named, 3)]

@@ -12,7 +12,7 @@ DEEPEST = 20_000
 
 
 def walk(roots: Iterable[Node]) -> Iterator[Node]:
-    """Each node that backward would reach, once. No recursion: graphs run to many thousands of nodes."""
+    """Yield each node that backward would reach, once. It doesn't recurse, because graphs can be very deep."""
     stack = list(dict.fromkeys(root for root in roots if root is not None))
     seen = set(stack)
     while stack:
@@ -45,6 +45,7 @@ OPS = _Ops()
 
 
 def op_of(node: Node) -> str:
+    """Return the name of the node's operation, such as "Mul" for MulBackward0."""
     return OPS[type(node)]
 
 
@@ -57,13 +58,13 @@ def input_shape(node: Node) -> tuple[int, ...]:
 
 
 def readable(node: Node, name: str) -> Any:
-    """A number or an ordinary tensor that the node saved, or None."""
+    """Return a number or an ordinary tensor that the node saved, or None."""
     value = saved_value(node, name)
     return None if isinstance(value, Tensor) and not is_plain(value) else value
 
 
 def constant_of(node: Node) -> Any:
-    """The operand of a product or quotient that takes no gradient."""
+    """Return the operand of a product or quotient that takes no gradient, or None."""
     edges = [parent is not None for parent, _ in node.next_functions]
     if edges in ([True], [True, False]):
         return readable(node, "other")
@@ -71,6 +72,7 @@ def constant_of(node: Node) -> Any:
 
 
 def chain_below(node: Node) -> Iterator[Node]:
+    """Yield the node's first parent, that one's first parent, and so on for a few steps."""
     for _ in range(_LOOK_BACK):
         parents = parents_of(node)
         if not parents or is_leaf(node := parents[0]):
@@ -79,10 +81,10 @@ def chain_below(node: Node) -> Iterator[Node]:
 
 
 def is_weight_view(node: Node) -> bool:
-    """Autocast makes one cast of a weight for many forward passes, so such a node doesn't tie them together."""
+    """Return whether the node is a weight, or autocast's cast of one, which many forward passes share."""
     return is_leaf(node) or op_of(node) == CAST and all(map(is_leaf, parents_of(node)))
 
 
 def normalises_over_a_batch(node: Node) -> bool:
-    """InstanceNorm has the same node as BatchNorm, on a batch of one."""
+    """Return whether the node is train-mode BatchNorm. InstanceNorm has the same node, on a batch of one."""
     return op_of(node) in BATCHNORMS and bool(saved_value(node, "training")) and output_shape(node)[0] > 1

@@ -13,7 +13,7 @@ notebook_cells: dict[str, tuple[str, int | None]] = {}
 
 
 def shell() -> Any:
-    """None outside IPython, which is then not imported either."""
+    """Return IPython's running shell, or None. This never imports IPython."""
     return sys.modules["IPython"].get_ipython() if sys.modules.get("IPython") else None
 
 
@@ -24,12 +24,12 @@ def after_each_cell(function: Callable[[Any], None]) -> None:
 
 
 def is_a_cell(file: str) -> bool:
-    """By the names that ipykernel, Colab, IPython and our own magics compile cells under."""
+    """Return whether a file name is one that ipykernel, Colab, IPython or our magics compile a cell under."""
     return "ipykernel_" in file or "ipython-input-" in file or file.startswith("<")
 
 
 def name_of_cell(file: str) -> str | None:
-    """Such as `In[7]`, or None if the running shell has no such cell."""
+    """Return a name such as `In[7]`, or None if the running shell has no such cell."""
     if (running := shell()) is None:
         return None
     if hasattr(running.compile, "format_code_name"):
@@ -43,7 +43,7 @@ def name_of_cell(file: str) -> str | None:
 
 
 class Cell:
-    """Its statements, and its last expression if that is to be shown."""
+    """A compiled cell: its statements, and its last expression if that is to be shown."""
 
     def __init__(self, source: str, name: str, shell: Any) -> None:
         # IPython drops leading blank lines, which would shift the line numbers.
@@ -56,9 +56,8 @@ class Cell:
         parts: list[tuple[Any, str]] = [(tree, "exec")]
         if isinstance(last, ast.Expr) and self._is_shown:
             parts = [(ast.Module(tree.body[:-1], []), "exec"), (ast.Expression(last.value), "eval")]
-        flags = (
-            ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | shell.compile.flags
-        )  # those hold an earlier cell's `__future__` imports
+        # The shell's flags hold an earlier cell's `__future__` imports.
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | shell.compile.flags
         self._codes = [compile(part, name, mode, flags, dont_inherit=True) for part, mode in parts]
 
     @property
@@ -78,7 +77,7 @@ class Cell:
 
 
 def note_missing_error(text: str) -> None:
-    """A learner may have fixed the intended error. In a headless run nobody has, and the lesson is wrong."""
+    """Tell a learner that an intended error didn't come. In a headless run nobody has fixed it, so raise."""
     kernel = getattr(shell(), "kernel", None)
     # A front end with a person at it allows input, and nbclient doesn't.
     if not (kernel and kernel.get_parent()["content"].get("allow_stdin")):

@@ -161,7 +161,7 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 def _is_writable(tensor: Tensor) -> bool:
-    """An expanded tensor can't be written, and is put back through the one that it is a view of."""
+    """Return whether a tensor can be written. An expanded one can't, and is put back through its base."""
     return not tensor.is_inference() and all(
         step or size < 2 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )

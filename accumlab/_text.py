@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def format_bytes(size: float) -> str:
-    """Decimal units, three significant figures: `1.25 MB`."""
+    """Return a size in decimal units, with three significant figures: `1.25 MB`."""
     if abs(size) < 999.5:
         return plural(round(size), "byte")
     for unit in ("kB", "MB", "GB"):
@@ -41,7 +41,7 @@ def shorten(text: str, width: int) -> str:
 
 
 def shorten_left(name: str, width: int) -> str:
-    """For dotted names, which differ at their ends."""
+    """Cut a dotted name from the left, because such names differ at their ends."""
     if len(name) <= width:
         return name
     end = name[-width:]
@@ -54,12 +54,12 @@ def plural(number: int, noun: str) -> str:
 
 
 def joined(words: Sequence[str], last: str = " and ") -> str:
-    """a, b and c."""
+    """Return the words as "a, b and c"."""
     return last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
-    """`a`, `b` and 5 more."""
+    """Return the names as "`a`, `b` and 5 more"."""
     shown = [f"`{name}`" for name in names[:most]]
     if len(names) > most:
         shown.append(f"{len(names) - most} more")
@@ -67,12 +67,12 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 
 def with_code(text: str) -> str:
-    """As HTML, in which what stands between backticks is code."""
+    """Return the text as HTML, in which what stands between backticks is code."""
     return re.sub("`(.+?)`", r"<code>\1</code>", html.escape(text))
 
 
 def tinted_box(colour: str, *lines: str) -> str:
-    """Around lines of HTML. A see-through tint and the page's own text colour suit light and dark themes alike."""
+    """Put a box around lines of HTML. A see-through tint suits light and dark themes alike."""
     style = f"border-left:4px solid {colour};background:{colour}1A;padding:6px 12px;margin:6px 0;line-height:1.5"
     return f'<div class="tex2jax_ignore" style="{style}">{"<br>".join(lines)}</div>'
 

@@ -35,12 +35,12 @@ class DispatchMode(TorchDispatchMode):
 
 
 def unobserved() -> AbstractContextManager[Any]:
-    """No dispatch mode sees the operations in this block. For plain tensors only."""
+    """Hide a block's operations from every dispatch mode. Use it only on plain tensors."""
     return torch._C._DisableTorchDispatch()
 
 
 def dispatch_depth() -> int:
-    """How many dispatch modes are active. Only the innermost may be left."""
+    """Return how many dispatch modes are active. Only the innermost may be left."""
     return torch._C._len_torch_dispatch_stack()
 
 
@@ -55,7 +55,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 def written_by(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that a dispatched operation changes in place."""
+    """Return the arguments that a dispatched operation changes in place."""
     arguments = operation._schema.arguments
     given = {**{argument.name: value for argument, value in zip(arguments, args, strict=False)}, **kwargs}
     return [given.get(argument.name) for argument in arguments if argument.alias_info and argument.alias_info.is_write]
@@ -66,22 +66,22 @@ def in_backward() -> bool:
 
 
 def in_func_transform() -> bool:
-    """Inside `torch.func.grad`, `vmap` or `jvp`, where a tensor's numbers can't be read."""
+    """Return whether this runs inside `torch.func.grad`, `vmap` or `jvp`, where no numbers can be read."""
     return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def sequence_number(node: Node) -> int:
-    """Nodes are numbered in the order in which a thread's forward pass made them."""
+    """Return the node's number. A thread numbers nodes in the order in which it makes them."""
     return node._sequence_nr()
 
 
 def running_node() -> Node:
-    """The node that backward is in, or None."""
+    """Return the node that backward is in, or None."""
     return torch._C._current_autograd_node()
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
-    """The strided tensors that hold a tensor's bytes."""
+    """Return the strided tensors that hold a tensor's bytes."""
     if tensor.layout == torch.strided:
         return [tensor]
     if tensor.layout == torch.sparse_coo:
@@ -105,7 +105,7 @@ _slot_names: dict[type, list[str]] = {}
 
 
 def saved_slots(node: Node) -> Iterator[SavedSlot]:
-    """What a node saved for backward. The caller must not keep the tensors."""
+    """Yield what a node saved for backward. The caller must not keep the tensors."""
     kind = type(node)
     if kind not in _slot_names:
         _slot_names[kind] = [name[11:] for name in dir(kind) if name.startswith("_raw_saved_")]
@@ -136,12 +136,12 @@ def saved_slots(node: Node) -> Iterator[SavedSlot]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """True for `torch.compile(module)` and after `module.compile()`."""
+    """Return whether the module came from `torch.compile(module)`, or has had `module.compile()` called."""
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
 def ddp_empty_forward(ddp: Any, output: Any) -> Any:
-    """DistributedDataParallel's work around a forward pass (collectives, arming the reducer) without the pass."""
+    """Do DDP's work around a forward pass, its collectives and arming its reducer, without the pass."""
     ddp._pre_forward(None)
     return ddp._post_forward(output)
 
@@ -162,14 +162,14 @@ def ddp_reset(ddp: Any) -> None:
 
 
 def fsdp_start(unit: Any) -> bool:
-    """What an FSDP2 unit does at its first forward pass. Returns whether it is a root."""
+    """Do what an FSDP2 unit does at its first forward pass, and return whether it is a root."""
     state = unit._get_fsdp_state()
     state._lazy_init()
     return state._is_root
 
 
 def fsdp_end_backward(root: Any) -> None:
-    """What FSDP2 does as a backward pass ends: reduce what is left, reshard, and wait for its streams."""
+    """Do what FSDP2 does as a backward pass ends: reduce what is left, reshard, and wait for its streams."""
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
@@ -274,34 +274,32 @@ class FsdpGroup:
 
 
 def _override(owner: Any, until: ExitStack, **values: Any) -> None:
-    own = vars(owner)
     for name, value in values.items():
-        until.callback(partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name))
-        own[name] = value
+        until.enter_context(replaced(owner, name, value))
 
 
 def run_backward(loss: Tensor, seed: Tensor) -> None:
-    """`loss.backward(seed)` for a plain scalar. The public way checks the seed's shape, and imports sympy to do it."""
+    """Run `loss.backward(seed)` for a plain scalar. The public way imports sympy to check the seed's shape."""
     torch.autograd._engine_run_backward(
         (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
 
 
 def mean_nll_size(node: Node) -> Tensor | None:
-    """What an NllLoss node divided by, if it took a mean. Quicker than `saved_value`."""
+    """Return what an NllLoss node divided by, if it took a mean. This is quicker than `saved_value`."""
     is_readable = node._saved_reduction == 1 and node._raw_saved_total_weight.unpack_hook is None
     return node._saved_total_weight if is_readable else None
 
 
 def own_tensors(modules: Sequence[nn.Module]) -> tuple[list[nn.Parameter], list[tuple[nn.Module, str, Tensor]]]:
-    """The modules' parameters, and their buffers with owner and name. A tenth of the time of the public ways."""
+    """Return the modules' parameters, and their buffers with owner and name, ten times as fast as the public ways."""
     parameters = [p for module in modules for p in module._parameters.values() if p is not None]
     buffers = [(module, name, b) for module in modules for name, b in module._buffers.items() if b is not None]
     return parameters, buffers
 
 
 def is_power_iteration(module: nn.Module, buffer: str) -> bool:
-    """Whether the buffer is one of spectral norm's vectors, in either of torch's two forms."""
+    """Return whether the buffer is one of spectral norm's vectors, in either of torch's two forms."""
     if isinstance(module, nn.utils.parametrizations._SpectralNorm):
         return True
     hooks = module._forward_pre_hooks.values()
@@ -314,7 +312,7 @@ def eager_only() -> AbstractContextManager[Any]:
 
 
 def is_replicated(module: nn.Module) -> bool:
-    """True after the composable `replicate(module)`."""
+    """Return whether the composable `replicate` has been called on the module."""
     composable = sys.modules.get("torch.distributed._composable.replicate")
     return composable is not None and isinstance(module, composable.DDP)
 
@@ -334,13 +332,13 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
-    """The shape of what the node's operation returned."""
+    """Return the shape of what the node's operation returned."""
     metadata = node._input_metadata[output]
     return (-1,) if metadata.is_nested_tensor else tuple(metadata.shape)
 
 
 def saved_value(node: Node, name: str) -> Any:
-    """A number or tensor that the node saved, or None if it is missing, freed, changed or behind a hook."""
+    """Return a number or tensor that the node saved, or None if it is missing, freed, changed or behind a hook."""
     try:
         raw = getattr(node, "_raw_saved_" + name, None)
         return None if raw is not None and raw.unpack_hook is not None else getattr(node, "_saved_" + name, None)
@@ -349,7 +347,7 @@ def saved_value(node: Node, name: str) -> Any:
 
 
 def not_compiled(function: F) -> F:
-    """torch.compile leaves a call of this alone, and all that it calls, but may still inline it. It costs no time."""
+    """Have torch.compile skip a function and all that it calls, at no cost in time. It may still be inlined."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -357,12 +355,12 @@ def not_compiled(function: F) -> F:
 
 
 def breaks_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable`, but the compiler is loaded only at the first call."""
+    """Apply `torch.compiler.disable`, but load the compiler only at the first call."""
     return torch._disable_dynamo(function)
 
 
 def step_depth() -> int:
-    """How many calls of an optimizer's `step` are on this thread's stack."""
+    """Return how many calls of an optimizer's `step` are on this thread's stack."""
     frame, depth = sys._getframe(), 0
     while frame.f_back:
         frame = frame.f_back
@@ -371,12 +369,12 @@ def step_depth() -> int:
 
 
 def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """Each tensor's length, in one call."""
+    """Return each tensor's norm, in one call."""
     return torch._foreach_norm(tensors)
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its numbers can be read safely. Reading a wrapper may be a collective, and a freed storage crashes."""
+    """Return whether its numbers are safe to read. A wrapper may start a collective, and a freed storage crashes."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_meta or tensor.is_nested:
         return False
     if tensor.layout != torch.strided:
@@ -385,7 +383,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def default_store() -> Any:
-    """The key-value store through which the ranks found each other."""
+    """Return the key-value store through which the ranks found each other."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -395,7 +393,7 @@ def forward_traceback(node: Node) -> list[str]:
 
 
 def grad_fn(tensor: Tensor) -> Node:
-    """Without running a subclass's own code, and None for a view that autograd would refuse."""
+    """Return the tensor's node without running a subclass's code, or None for a view that autograd would refuse."""
     try:
         with torch._C.DisableTorchFunctionSubclass():
             return tensor.grad_fn
@@ -404,7 +402,7 @@ def grad_fn(tensor: Tensor) -> Node:
 
 
 def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """The buffers that go into `state_dict`, without running its hooks. The others are caches."""
+    """Yield the buffers that go into `state_dict`, without running its hooks. The others are caches."""
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
             if name not in module._non_persistent_buffers_set:
@@ -412,12 +410,12 @@ def saved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def output_dtype(node: Node) -> torch.dtype | None:
-    """The dtype of the first thing that the node's operation returned."""
+    """Return the dtype of the first thing that the node's operation returned."""
     return node._input_metadata[0].dtype if node._input_metadata else None
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """This rank's shard of a DTensor, without a collective. Any other tensor comes back as it is."""
+    """Return this rank's shard of a DTensor, without a collective. Any other tensor comes back as it is."""
     module = sys.modules.get("torch.distributed.tensor")
     return tensor._local_tensor if module and isinstance(tensor, module.DTensor) else tensor
 

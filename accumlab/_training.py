@@ -23,29 +23,30 @@ def uses_batch_statistics(module: nn.Module) -> bool:
 
 
 def has_weights(module: nn.Module) -> bool:
-    """Losses and metrics are modules too, but not models."""
+    """Return whether a module has parameters. Losses and metrics are modules too, but not models."""
     return next(nn.Module.parameters(module), None) is not None
 
 
 def parameters_of(owner: Any) -> list[Tensor]:
-    """Of a module, an optimizer, or an optimizer's wrapper such as Accelerate's."""
+    """Return the parameters of a module, an optimizer, or an optimizer's wrapper such as Accelerate's."""
     if isinstance(owner, nn.Module):
         return list(nn.Module.parameters(owner))
     return [parameter for group in getattr(owner, "param_groups", ()) for parameter in group["params"]]
 
 
 def wraps_another(optimizer: Optimizer) -> bool:
-    """A wrapper may accumulate or divide for itself, so the step that counts is the inner one."""
+    """Return whether the optimizer wraps another. A wrapper may accumulate or divide, so the inner step counts."""
     inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     return any(list(map(id, parameters_of(other))) == list(map(id, parameters_of(optimizer))) for other in inner)
 
 
 def has_its_own_step(optimizer: Optimizer) -> bool:
-    """Such a step may do anything to the gradient, and torch's own don't divide it."""
+    """Return whether the optimizer's step is not torch's, and so may do anything to the gradient."""
     return not type(optimizer).step.__module__.startswith("torch.")
 
 
 def scalar(loss: Any, source: str = "loss_fn") -> Tensor:
+    """Return the loss as a tensor without dimensions, or raise an error that names its `source`."""
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise ValueError(f"{source} must return the mean loss as a scalar tensor, not {describe_value(loss)}")
     return loss if loss.ndim == 0 else loss.reshape(())

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from accumlab import _device, _nvidia, accumulate, accumulate_coupled, course
+from accumlab import _device, accumulate, accumulate_coupled, course
 from tests.oracle import labels, samples, split
 
 BACKENDS = torch.backends
@@ -20,14 +20,14 @@ def machine(monkeypatch):
 
     def plug_in(name, driver):
         answer = subprocess.CompletedProcess([], 0, f"{name}, {driver}\n")
-        monkeypatch.setattr(_nvidia.subprocess, "run", lambda *_, **__: answer)
+        monkeypatch.setattr(subprocess, "run", lambda *_, **__: answer)
 
     monkeypatch.setattr(_device, "accelerator", lambda: None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.delenv("ACCUMLAB_DEVICE", raising=False)
-    _nvidia.card.cache_clear()
+    _device.nvidia_card.cache_clear()
     yield plug_in
-    _nvidia.card.cache_clear()
+    _device.nvidia_card.cache_clear()
 
 
 RTX = "NVIDIA GeForce RTX 3060"
@@ -36,17 +36,17 @@ RTX = "NVIDIA GeForce RTX 3060"
 @pytest.mark.parametrize(
     ("cuda", "cause"), [(None, "for the CPU only"), ("13.0", "for CUDA 13.0, which doesn't start")]
 )
-def test_the_advice_names_the_card_the_driver_and_the_build(machine, cuda, cause):
+def test_the_advice_names_the_card_the_driver_and_the_build(machine, monkeypatch, cuda, cause):
     machine(RTX, "550.54")
-    assert re.search(
-        rf"3060 \(driver 550.54\).*torch 2.13.0 is built {cause}.*pytorch.org", _nvidia.advice("2.13.0", cuda)
-    )
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    advice = rf"3060 \(driver 550.54\).*torch {re.escape(torch.__version__)} is built {cause}.*pytorch.org"
+    assert re.search(advice, _device.choose("auto")[1])
 
 
 def test_every_way_to_the_cpu_says_why_unless_it_was_asked_for(machine, monkeypatch, capsys, recwarn):
     machine(RTX, "550.54")
     assert _device.resolve("cpu").type == "cpu" and not recwarn
-    assert course.start().type == "cpu" and _nvidia.CHOOSER in capsys.readouterr().out
+    assert course.start().type == "cpu" and _device.CHOOSER in capsys.readouterr().out
     with pytest.warns(UserWarning, match="running on the CPU.*RTX 3060.* is not used"):
         _device.resolve("auto")
     with pytest.raises(ValueError, match="not available here.*RTX 3060.* is not used"):

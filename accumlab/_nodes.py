@@ -11,15 +11,15 @@ from accumlab._torch_private import Node, is_plain, output_shape, saved_value
 DEEPEST = 20_000
 
 
-def walk(roots: Iterable[Node]) -> Iterator[Node]:
-    """Yield each node that backward would reach, once. It doesn't recurse, because graphs can be very deep."""
-    stack = list(dict.fromkeys(root for root in roots if root is not None))
-    seen = set(stack)
-    while stack:
+def walk(roots: Iterable[Node], avoiding: Node = None) -> Iterator[Node]:
+    """Yield each node that backward would reach, once, on paths that don't go through the node `avoiding`."""
+    stack = [root for root in dict.fromkeys(roots) if root is not None and root is not avoiding]
+    seen = {None, avoiding, *stack}
+    while stack:  # no recursion, because graphs run to many thousands of nodes
         node = stack.pop()
         yield node
         for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
+            if parent not in seen:
                 seen.add(parent)
                 stack.append(parent)
 

@@ -9,8 +9,7 @@ from torch.amp import GradScaler
 
 from accumlab._torch_private import next_sequence_number
 from accumlab._training import Batch, Count, Encode, JointLoss, LossFn, TermsCount, TermsFn
-from accumlab.exact import coupled
-from accumlab.exact.batchnorm import passes as batchnorm
+from accumlab.exact import batchnorm, coupled
 from accumlab.exact.plan import Part, Plan
 from accumlab.exact.side_effects import SideEffects, weights_and_hooks_checked
 from accumlab.exact.terms import Terms
@@ -97,10 +96,7 @@ def accumulate_coupled(
     plan = Plan(model, scaler, keep_sharded, strict)
     with plan.running(window):
         plan.require_short_sum(len(plan.batches))
-        with weights_and_hooks_checked(plan):
-            loss = coupled.run(plan, encode, joint_loss)
-        plan.ranks.finish(None)
-        return loss
+        return coupled.run(plan, encode, joint_loss)
 
 
 def _run_plain(plan: Plan, terms: Terms, loss_fn: LossFn) -> None:

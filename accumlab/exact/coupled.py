@@ -15,29 +15,32 @@ from accumlab.exact.errors import BatchNormWarning, NotExactError
 from accumlab.exact.loss_checks import lengths_in
 from accumlab.exact.plan import Plan, autocast_off, backward
 from accumlab.exact.replay import Replay, close
-from accumlab.exact.side_effects import Spy
+from accumlab.exact.side_effects import Spy, weights_and_hooks_checked
 from accumlab.trace.events import exact_window
 
 
 def run(plan: Plan, encode: Encode, joint_loss: JointLoss) -> Tensor:
+    """Encode every micro-batch, take the loss of all outputs, and encode each again to back-propagate its share."""
     with exact_window(), Replay(plan, "accumulate_coupled") as replay:
-        cache = _Cache(plan, encode, replay)
-        cache.fill()
-        columns = cache.columns()
-        plan.ranks.gather_parameters()
-        loss = scalar(joint_loss(*columns), "joint_loss")
-        del columns
-        after = RandomState(replay.devices)
-        _require_one_loss(plan.ranks.gather(loss))
-        plan.look_at([loss])
-        # This reaches the cache, and joint_loss's own parameters, such as a temperature. Those get their whole
-        # gradient on every rank, which averaging leaves as it is.
-        backward([(loss, 1.0)], plan.scaler)
-        for index in reversed(range(1, len(plan.batches))):
-            cache.pass_on(index, cache.encode_again(index))
-        last_backward = partial(cache.pass_on, 0, cache.encode_again(0))
-        plan.ranks.synchronise(last_backward, may_overlap=not plan.has_nested_backward)
-        after.restore()
+        with weights_and_hooks_checked(plan):
+            cache = _Cache(plan, encode, replay)
+            cache.fill()
+            columns = cache.columns()
+            plan.ranks.gather_parameters()
+            loss = scalar(joint_loss(*columns), "joint_loss")
+            del columns
+            after = RandomState(replay.devices)
+            plan.ranks.gather_at_end(loss, _require_one_loss)
+            plan.look_at([loss])
+            # This reaches the cache, and joint_loss's own parameters, such as a temperature. Those get their whole
+            # gradient on every rank, which averaging leaves as it is.
+            backward([(loss, 1.0)], plan.scaler)
+            for index in reversed(range(1, len(plan.batches))):
+                cache.pass_on(index, cache.encode_again(index))
+            last_backward = partial(cache.pass_on, 0, cache.encode_again(0))
+            plan.ranks.synchronise(last_backward, may_overlap=not plan.has_nested_backward)
+            after.restore()
+        plan.ranks.finish(None)
     return loss.detach()
 
 
@@ -50,7 +53,7 @@ class _Cache:
         self.latest: Sequence[Tensor] = ()  # the last micro-batch keeps its graph, to save a pass
 
     def fill(self) -> None:
-        """With autograd on, so that both passes pick the same kernels."""
+        """Keep each micro-batch's outputs. Autograd stays on, so that both passes pick the same kernels."""
         plan = self.plan
         for index, batch in enumerate(plan.batches):
             self.latest, spy = (), Spy()
@@ -79,17 +82,19 @@ class _Cache:
             )
 
     def columns(self) -> list[Tensor]:
-        """Each of the outputs, over all micro-batches of all ranks."""
-        ranks = self.plan.ranks
-        by_rank = ranks.gather([[list(tensor.shape[1:]) for tensor in tensors] for tensors in self.leaves])
-        shapes = [shape for own in by_rank for shape in own]
+        """Return each of the outputs, concatenated over all micro-batches of all ranks."""
+        by_rank = self.plan.ranks.gather(self.leaves)
+        by_rank[self.plan.ranks.rank] = self.leaves  # the gradient has to reach this rank's own rows
+        everyone = [outputs for own in by_rank for outputs in own]
+        shapes = [[list(tensor.shape[1:]) for tensor in outputs] for outputs in everyone]
         for index, shape in enumerate(shapes):
             if shape != shapes[0]:
                 raise ValueError(
                     f"encode gave rows of shapes {shapes[0]} for micro-batch 0 and {shape} for micro-batch {index}; "
                     "pad or pool them to one shape"
                 )
-        return ranks.gather_rows([torch.cat(column) for column in zip(*self.leaves, strict=True)])
+        columns = zip(self.leaves[0], *everyone, strict=True)
+        return [torch.cat([rows.to(own.device) for rows in column]) for own, *column in columns]
 
     def encode_again(self, index: int) -> Sequence[Tensor]:
         outputs, self.latest = self.latest, ()
@@ -100,6 +105,7 @@ class _Cache:
         return outputs
 
     def pass_on(self, index: int, outputs: Sequence[Tensor]) -> None:
+        """Back-propagate a micro-batch's share of the gradient from its outputs."""
         size = self.plan.ranks.size  # only this rank has these rows, and the ranks' gradients are averaged
         pairs = zip(outputs, self.leaves[index], strict=True)
         seeded = [(output, leaf.grad * size) for output, leaf in pairs if leaf.grad is not None]
@@ -133,7 +139,7 @@ def _as_tuple(encoded: Any) -> tuple[Tensor, ...]:
 
 @contextmanager
 def _batchnorm_layers_noted(model: nn.Module, spy: Spy) -> Iterator[None]:
-    """A layer counts when it runs, and not when it exists: one that only joint_loss uses sees the whole window."""
+    """Tell the spy when a BatchNorm layer runs. One that only joint_loss uses sees the whole window, and is fine."""
     with ExitStack() as hooks:
         for module in filter(uses_batch_statistics, model.modules()):
             hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(spy, "saw_batchnorm", True)))

@@ -11,8 +11,9 @@ from torch import Tensor
 from accumlab._nodes import op_of
 from accumlab._torch_private import Node, mean_nll_size, saved_value, tensors_in
 from accumlab._training import Batch
-from accumlab.exact.batch_snapshot import identical
+from accumlab.exact.errors import CountWarning
 from accumlab.exact.plan import Plan
+from accumlab.exact.window import identical
 from accumlab.losses.coupling import Link, is_plainly_separate, link_in, nodes_near
 from accumlab.losses.reductions import Reduced, read_reduction
 from accumlab.losses.splitting import Scale, summands_of
@@ -34,6 +35,7 @@ class Reading(NamedTuple):
     """What is known of one micro-batch's loss."""
 
     given: float  # by `count`
+    loss: Any  # a number, or a tensor that holds one
     terms: list[Reduced | None]
     lengths: Collection[int] = ()  # of the batch's tensors; only looked at if a term is a sum
 
@@ -54,13 +56,23 @@ def _own_divisor(term: Reduced) -> Any:
     return 1.0 if term.kind is Reduction.SUM else term.size
 
 
-def why_the_count_is_wrong(readings: Sequence[Reading], name: str) -> str:
+def judge_count(plan: Plan, readings: Sequence[Reading], name: str) -> None:
+    """Refuse counts that are surely wrong. Every rank has the same readings, and so comes to the same answer."""
+    if len(readings) < 2 or all(map(_is_just_the_count, readings)):
+        return
+    if why := _why_the_count_is_wrong(readings, name):
+        plan.inexact(why, CountWarning)
+    elif not plan.is_inexact and any(None in reading.terms for reading in readings):
+        plan.not_checked(
+            "accumulate can't read a mean or a sum from this loss, as when it is compiled, so its count was not checked"
+        )
+
+
+def _why_the_count_is_wrong(readings: Sequence[Reading], name: str) -> str:
     """Return what is wrong with the counts, or an empty string if they are right or may be.
 
     A right count must never be refused. So a term is at fault only if no way to read it is in proportion to the counts.
     """
-    if all(_is_just_the_count(count, terms) for count, terms, _ in readings):
-        return ""
     alike = defaultdict(list)
     for reading in readings:
         alike[tuple(term and (term.op, len(term.scales)) for term in reading.terms)].append(reading)
@@ -92,10 +104,10 @@ def _is_a_coefficient(scale: Scale, rows: int) -> bool:
     return _as_divisor(scale) < 1 or _as_divisor(scale) == 2 < rows
 
 
-def _is_just_the_count(count: float, terms: Sequence[Reduced | None]) -> bool:
+def _is_just_the_count(reading: Reading) -> bool:
     """Return whether the loss is one mean over exactly the count. That is the usual case, and quick to see."""
-    term = terms[0] if len(terms) == 1 else None
-    return term is not None and term.kind is Reduction.MEAN and float(term.size) == count
+    term = reading.terms[0] if len(reading.terms) == 1 else None
+    return term is not None and term.kind is Reduction.MEAN and float(term.size) == reading.given
 
 
 def _sizes_at_odds(counts: Sequence[float], column: Sequence[Reduced], terms: int) -> list[float] | None:

@@ -1,5 +1,6 @@
 """What every scheme starts from: the model, this rank's micro-batches, the ranks, and how to back-propagate."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,15 +8,19 @@ from functools import partial
 from itertools import chain, islice
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import has_torch_function_unary
 
 from accumlab._nodes import BATCHNORMS, COMPILED, DEEPEST, OPS, normalises_over_a_batch, walk
 from accumlab._rounding import LONG_SUM
-from accumlab._torch_private import local_part, own_tensors, run_backward, saved_value
+from accumlab._torch_private import is_replicated, local_part, own_tensors, run_backward, saved_value
 from accumlab._training import Batch
 from accumlab.exact.errors import NotExactError, warn
-from accumlab.exact.ranks import ranks_of
+from accumlab.exact.ranks import Ranks
+from accumlab.exact.ranks.ddp import Replicated
+from accumlab.exact.ranks.fsdp import Sharded
 from accumlab.exact.window import as_list
 
 Part = list[tuple[Tensor, float]]  # mean losses, each with its weight in the window
@@ -65,7 +70,7 @@ class Plan:
             )
         self.model, self.scaler, self.strict = model, scaler, strict
         self.modules = list(model.modules())
-        self.ranks = ranks_of(model, self.modules, keep_sharded)
+        self.ranks = _ranks_of(model, self.modules, keep_sharded)
         self.parameters, self.buffers = own_tensors(self.modules)
         self.batches: list[Batch] = []
         # What the graphs have shown so far.
@@ -163,7 +168,7 @@ class Plan:
         if self.ranks.size == 1:
             return
         for leaf in leaves:
-            if not leaf.requires_grad or self.ranks.synchronises(leaf):
+            if not leaf.requires_grad or id(leaf) in self.ranks.synchronised:
                 continue
             if name := self.name_of(leaf):
                 raise NotExactError(
@@ -202,3 +207,27 @@ class Plan:
                     "away: keep the parameters in float32 under autocast, set their grad_dtype to torch.float32, or "
                     "use fewer, larger micro-batches (lesson 07)"
                 )
+
+
+def _ranks_of(model: nn.Module, modules: Sequence[nn.Module], keep_sharded: bool) -> Ranks:
+    """Return the ranks that the model is wrapped for, or refuse a wrapping that is not supported."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return Ranks()
+    # Looked up, not imported: if these modules aren't loaded, no model can be using them.
+    fsdp, dtensor = sys.modules.get("torch.distributed.fsdp"), sys.modules.get("torch.distributed.tensor")
+    wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+    units = [module for module in modules if fsdp and isinstance(module, fsdp.FSDPModule)]
+    if any(map(is_replicated, modules)):
+        raise NotExactError("replicate() is not supported: wrap the model in DistributedDataParallel instead")
+    if fsdp and any(isinstance(module, fsdp.FullyShardedDataParallel) for module in modules):
+        raise NotExactError("FullyShardedDataParallel (FSDP1) is not supported: use fully_shard, as lesson 08 shows")
+    if units and wrappers:
+        raise NotExactError("fully_shard and DistributedDataParallel can't share a window: use one of them throughout")
+    ranks = Sharded(model, units, keep_sharded) if units else Replicated(model, wrappers) if wrappers else Ranks()
+    for name, parameter in model.named_parameters():
+        if dtensor and isinstance(parameter, dtensor.DTensor) and not (units and id(parameter) in ranks.synchronised):
+            raise NotExactError(
+                f"`{name}` is a DTensor, and not from a fully_shard inside `model`: pass the module that was sharded. "
+                "Tensor parallelism is not supported"
+            )
+    return ranks

@@ -8,12 +8,31 @@ import torch
 from torch import Tensor, nn
 
 from accumlab._device import RandomState, replayable_dropout
-from accumlab.exact.batch_snapshot import BatchSnapshot, identical
 from accumlab.exact.errors import NotExactError
 from accumlab.exact.plan import Plan
+from accumlab.exact.window import BatchSnapshot, identical
 
 ROUNDINGS = 1000  # a deep model's sums, added in another order, stay within this many times the type's precision
 MOST_ERROR = 0.02  # in half precision that would let through anything, such as another dropout mask
+
+
+class SavedBuffer:
+    """One of a module's buffers, with a copy of what it held as the window began."""
+
+    def __init__(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        self.module, self.name, self.tensor, self.start = module, name, tensor, tensor.detach().clone()
+
+    def now(self) -> Any:
+        """Return what the module holds under that name. A pass may have put another tensor there, or None."""
+        return getattr(self.module, self.name, None)
+
+    def has_changed(self) -> bool:
+        return not identical(self.now(), self.start)
+
+    def restore(self) -> None:
+        self.tensor.detach().copy_(self.start)
+        if self.now() is not self.tensor:
+            setattr(self.module, self.name, self.tensor)
 
 
 class Replay:
@@ -24,20 +43,15 @@ class Replay:
     """
 
     def __init__(self, plan: Plan, feature: str) -> None:
-        model, self.batches = plan.model, plan.batches
-        tensors = [*model.parameters(), *model.buffers()]
+        tensors = [*plan.parameters, *(buffer for _, _, buffer in plan.buffers)]
         if any(map(nn.parameter.is_lazy, tensors)):
             raise NotExactError(f"{feature} can't repeat a pass that creates lazy layers: run one forward pass first")
-        self.plan, self.feature, self._dropout = plan, feature, replayable_dropout(model)
+        self.plan, self.feature, self._dropout = plan, feature, replayable_dropout(plan.model)
         self.devices = {tensor.device for tensor in tensors}
         self.random: dict[int, RandomState] = {}
         self.snapshots: dict[int, BatchSnapshot] = {}  # of the micro-batches that a pass changes in place
-        self.buffers = {
-            f"{prefix}.{name}".lstrip("."): (module, name, buffer, buffer.detach().clone())
-            for prefix, module in model.named_modules()
-            for name, buffer in module.named_buffers(recurse=False)
-        }
-        self.moved: dict[str, Tensor] | None = None  # what one forward pass makes of the buffers that it changes
+        self.buffers = [SavedBuffer(*found) for found in plan.buffers]
+        self.moved: dict[SavedBuffer, Tensor] = {}  # what one forward pass makes of the buffers that it changes
 
     def __enter__(self) -> "Replay":
         self._dropout.__enter__()
@@ -45,37 +59,37 @@ class Replay:
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         self._dropout.__exit__(None, None, None)
-        if kind is not None:
-            self._put_back(list(self._changed()))
+        for buffer in filter(SavedBuffer.has_changed, self.buffers) if kind else ():
+            buffer.restore()
 
     @contextmanager
     def first(self, index: int) -> Iterator[None]:
         """Record a micro-batch's first run. It must be a whole one, so that the next draws fresh random numbers."""
-        self.rewind_buffers()
+        for buffer in self.moved:
+            buffer.restore()
         self.random[index] = RandomState(self.devices)
-        snapshot = BatchSnapshot(self.batches[index])
+        snapshot = BatchSnapshot(self.plan.batches[index])
         yield
         if snapshot.has_changed():
             self.snapshots[index] = snapshot
-        changed = self._changed()
-        if self.moved is None:
-            self.moved = {name: value.detach().clone() for name, value in changed.items()}
-        for name in changed.keys() | self.moved.keys():
-            if name not in changed or name not in self.moved or not identical(changed[name], self.moved[name]):
+        for buffer in self.buffers:
+            is_alike = identical(buffer.now(), self.moved.get(buffer, buffer.start))
+            if not is_alike and buffer not in self.moved:
+                self.moved[buffer] = buffer.now().detach().clone()
+            if not is_alike and index > 0:
                 self.plan.inexact(
-                    f"{self.feature} can't be exact, because the forward pass updates the buffer `{name}` from its "
-                    "micro-batch: put that layer in eval mode, or update the buffer outside the window"
+                    f"{self.feature} can't be exact, because the forward pass updates the buffer "
+                    f"`{self.plan.name_of(buffer.now())}` from its micro-batch: put that layer in eval mode, or "
+                    "update the buffer outside the window"
                 )
-        self.moved |= {name: changed[name].detach().clone() for name in changed.keys() - self.moved.keys()}
 
     def rewind(self, index: int) -> None:
-        self.rewind_buffers()
+        """Put back what a micro-batch's first run started from."""
+        for buffer in self.moved:
+            buffer.restore()
         self.random[index].restore()
         if index in self.snapshots:
             self.snapshots[index].restore()
-
-    def rewind_buffers(self) -> None:
-        self._put_back(list(self.moved or ()))
 
     def require_same(self, first: Sequence[Tensor], again: Sequence[Tensor]) -> None:
         if len(first) != len(again) or not all(map(close, first, again)):
@@ -83,17 +97,6 @@ class Replay:
                 f"{self.feature} runs each micro-batch again, and got another result: draw random numbers from the "
                 "global generators (not a torch.Generator of your own), and keep no state between calls"
             )
-
-    def _changed(self) -> dict[str, Tensor]:
-        now = {key: getattr(module, name) for key, (module, name, _, _) in self.buffers.items()}
-        return {key: value for key, value in now.items() if not identical(value, self.buffers[key][3])}
-
-    def _put_back(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            module, name, buffer, value = self.buffers[key]
-            buffer.detach().copy_(value)
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
 
 
 def close(a: Tensor, b: Tensor) -> bool:

@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from accumlab._torch_private import BatchNorm, gradient_hooks, is_plain, is_power_iteration, norms
 from accumlab._training import Batch, LossFn, uses_batch_statistics
-from accumlab.exact.batch_snapshot import identical
 from accumlab.exact.errors import BatchNormWarning
 from accumlab.exact.plan import Plan
-from accumlab.exact.replay import close
+from accumlab.exact.replay import SavedBuffer, close
+from accumlab.exact.window import identical
 
 PROBE = -1024.0  # a hook that is linear gives this many times as much for this many times the gradient
 
@@ -45,29 +45,31 @@ class SideEffects:
         """`passes` has each rank's number of forward passes."""
         self.plan, self.passes, self.spy = plan, passes, Spy()
         self.passes_made = 0
-        self.layers = [module for module in plan.modules if uses_batch_statistics(module)]
-        readable = [
-            (module, name, buffer)
+        self.buffers = [
+            SavedBuffer(module, name, buffer)
             for module, name, buffer in (plan.buffers if plan.is_split else ())
             if not nn.parameter.is_lazy(buffer) and is_plain(buffer)
             if not isinstance(module, BatchNorm) or module.training
         ]
-        self.at_start = {(module, name): (buffer, buffer.detach().clone()) for module, name, buffer in readable}
-        self.vectors = [pair for place, pair in self.at_start.items() if is_power_iteration(*place)]
-        self.others = [key for key in self.at_start if not (isinstance(key[0], BatchNorm) or is_power_iteration(*key))]
+        self.layers = list(filter(uses_batch_statistics, plan.modules))
+        self.statistics = [buffer for buffer in self.buffers if isinstance(buffer.module, BatchNorm)]
+        self.vectors = [buffer for buffer in self.buffers if is_power_iteration(buffer.module, buffer.name)]
+        known = {*self.statistics, *self.vectors}
+        self.others = [buffer for buffer in self.buffers if buffer not in known]
         self.after_one_pass: list[Tensor | None] = []
 
     def __enter__(self) -> "SideEffects":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        for (module, _name), (buffer, start) in self.at_start.items() if kind else ():
-            if isinstance(module, BatchNorm):  # other buffers may be caches, which the model believes to be filled
-                buffer.copy_(start)
+        # Other buffers may be caches, which the model believes to be filled.
+        for buffer in self.statistics if kind else ():
+            buffer.tensor.copy_(buffer.start)
 
     def forward(self, loss_fn: LossFn, batch: Batch) -> Any:
-        for vector, start in self.vectors:
-            vector.copy_(start)
+        """Return `loss_fn`'s result for a micro-batch, and note what the pass did."""
+        for vector in self.vectors:
+            vector.now().copy_(vector.start)
         self.passes_made += 1
         # The spy slows every operation, and a compiler would have to trace it. The first pass shows if there is one.
         if self.passes_made == 2 and not self.plan.is_compiled:
@@ -80,22 +82,31 @@ class SideEffects:
                 return losses
         losses = loss_fn(self.plan.model, batch)
         if self.passes_made == 1:
-            buffers = (getattr(*place, None) for place in self.others)
+            buffers = map(SavedBuffer.now, self.others)
             self.after_one_pass = [None if buffer is None else buffer.detach().clone() for buffer in buffers]
         return losses
 
     def settle(self) -> None:
         """Judge what the passes did. Call this after the last one, on every rank."""
-        if self.vectors:  # a rank that made no pass must still end with the vectors of the others
-            by_rank = self.plan.ranks.gather([vector for vector, _ in self.vectors] if self.passes_made else None)
-            for (vector, _), moved in zip(self.vectors, next(filter(None, by_rank)), strict=True):
-                vector.copy_(moved)
+        ranks = self.plan.ranks
+        if self.vectors:
+            ranks.gather_at_end([vector.now() for vector in self.vectors if self.passes_made], self._share_vectors)
+        if self.others and self.passes_made:
+            self._judge_buffers([self.after_one_pass, [buffer.now() for buffer in self.others]])
+        if self.others and max(self.passes) == 1:  # the other ranks' passes stand for the later ones
+            ranks.gather_at_end(self.after_one_pass, self._judge_buffers)
         if self.plan.is_split:
-            self._judge_buffers()
             self._judge_batchnorm()
 
+    def _share_vectors(self, by_rank: Sequence[list[Tensor]]) -> None:
+        """Give all ranks the same spectral norm vectors, even one that made no pass."""
+        for vector, moved in zip(self.vectors, next(filter(None, by_rank)), strict=True):
+            vector.now().copy_(moved)
+
     def _judge_batchnorm(self) -> None:
-        layers = [layer for layer in self.layers if self._has_run(layer)]
+        counters = (buffer for buffer in self.statistics if buffer.name == "num_batches_tracked")
+        idle = {counter.module for counter in counters if not counter.has_changed()}
+        layers = [layer for layer in self.layers if layer not in idle]
         if max(self.passes) == 1:  # SyncBatchNorm then sees the whole window
             layers = [layer for layer in layers if not isinstance(layer, nn.SyncBatchNorm)]
         if layers or self.spy.saw_batchnorm or self.plan.has_batchnorm:
@@ -106,35 +117,28 @@ class SideEffects:
                 BatchNormWarning,
             )
 
-    def _has_run(self, layer: nn.Module) -> bool:
-        counter = self.at_start.get((layer, "num_batches_tracked"))
-        return counter is None or not identical(*counter)
-
-    def _judge_buffers(self) -> None:
-        """Refuse a buffer that keeps changing. A cache changes only in the first pass, or gets a new shape or type."""
-        first = self.after_one_pass
-        if self.others and max(self.passes) == 1:  # the other ranks' passes stand for the later ones
-            first = next(filter(None, self.plan.ranks.gather(first)))
-        for (module, name), earlier in zip(self.others, first if self.passes_made else (), strict=False):
-            now = getattr(module, name, None)
-            if earlier is None or now is None or (now.shape, now.dtype) != (earlier.shape, earlier.dtype):
-                continue
-            if not identical(now, earlier.to(now.device)):
+    def _judge_buffers(self, moments: Sequence[list[Tensor | None]]) -> None:
+        """Refuse a buffer that differs between moments after a pass. A cache doesn't, or gets a new shape or type."""
+        for buffer, first, *later in zip(self.others, *filter(None, moments), strict=True):
+            if any(_has_other_values(first, value) for value in later):
                 if self.plan.strict:
-                    buffer, start = self.at_start[module, name]
-                    setattr(module, name, buffer)
-                    buffer.detach().copy_(start)
-                path = self.plan.name_of(getattr(module, name))
+                    buffer.restore()
                 self.plan.inexact(
-                    f"the forward pass updates the buffer `{path}`, once a micro-batch "
+                    f"the forward pass updates the buffer `{self.plan.name_of(buffer.now())}`, once a micro-batch "
                     "where the big batch would do it once. If the loss reads it, this is not the big batch's "
                     "gradient: put that layer in eval mode, or update the buffer between windows"
                 )
 
 
+def _has_other_values(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None or (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return not identical(a, b.to(a.device))
+
+
 @contextmanager
 def weights_and_hooks_checked(plan: Plan) -> Iterator[None]:
-    """No scheme is exact if a pass changes a parameter, or if a hook changes each micro-batch's gradient its own way.
+    """Refuse if the block changes a parameter, or if a hook changes each micro-batch's gradient in its own way.
 
     Weights are compared by their norms, because a version counter misses what is done through `.data`.
     """

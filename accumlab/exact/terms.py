@@ -10,13 +10,15 @@ from torch import Tensor
 
 from accumlab._training import Batch, describe_value, scalar
 from accumlab.exact.errors import CountWarning
-from accumlab.exact.loss_checks import Links, Reading, lengths_in, reductions_of, why_the_count_is_wrong
+from accumlab.exact.loss_checks import Links, Reading, judge_count, lengths_in, reductions_of
 from accumlab.exact.plan import Part, Plan, widened
 
 ONLY = ...  # the key of a loss that is not a dict. It is the same object after a trip to another rank
 
 
 class Terms:
+    """Weights each micro-batch's losses by their counts, and keeps what is needed to judge and average them."""
+
     def __init__(self, plan: Plan, count: Any) -> None:
         if not callable(count):
             raise TypeError("count must be a function of a batch, such as `lambda batch: len(batch[1])`")
@@ -32,13 +34,11 @@ class Terms:
         self.labelled = [index for index, counts in enumerate(self.counts) if any(counts.values())]
         self.are_several = ONLY not in self.totals
         self._has_gradient = False
-        self._losses: dict[Any, list[Any]] = {key: [] for key in self.totals}
         self._readings: dict[Any, list[Reading]] = {key: [] for key in self.totals}
         self._links = {key: Links() for key in self.totals}
-        self._first: dict[Any, Tensor] = {}  # for its device and its type
 
     def part(self, index: int, losses: Any, record: bool = False) -> Part:
-        """What to back-propagate of loss_fn's result. With `record`, it also goes into the window's means."""
+        """Return what to back-propagate of loss_fn's result. With `record`, it also goes into the window's means."""
         part = []
         for key, loss in self._by_key(losses).items():
             if count := self.counts[index][key]:  # a mean over nothing is NaN, and 0 * NaN would spoil the window
@@ -51,7 +51,7 @@ class Terms:
         return part
 
     def roots(self, losses: Any) -> list[Tensor]:
-        """All of loss_fn's result, whatever its weights."""
+        """Return all of loss_fn's result, whatever its weights."""
         return list(self._by_key(losses).values())
 
     def means(self) -> Any:
@@ -59,50 +59,25 @@ class Terms:
         plan = self.plan
         for links in self._links.values() if self.micro_batches > 1 else ():
             links.judge(plan)
-        own = [(self._share(key), self._readings[key]) for key in self.totals]
-        has_gradient, terms = zip(*plan.ranks.finish((self._has_gradient, own)), strict=True)
+        has_gradient, by_rank = zip(*plan.ranks.finish((self._has_gradient, self._readings)), strict=True)
         if not any(has_gradient) and all(self.totals.values()):
             raise ValueError("none of loss_fn's terms has a gradient; compute one from `model`, without detaching it")
         means = {}
-        for key, by_rank in zip(self.totals, zip(*terms, strict=True), strict=True):
-            self._judge_count(key, [reading for _, readings in by_rank for reading in readings])
-            shares = [share for share, _ in by_rank if share is not None] or [torch.tensor(math.nan)]
-            means[key] = sum(shares[1:], shares[0])
+        for key, total in self.totals.items():
+            readings = [reading for own in by_rank for reading in own[key]]
+            judge_count(plan, readings, "count" if key is ONLY else f"count[{key!r}]")
+            means[key] = _mean(readings, total)
             if plan.ranks.size > 1:
                 means[key] = means[key].to(plan.parameters[0].device)
         return means if self.are_several else means[ONLY]
 
     def _record(self, key: Any, loss: Tensor, count: float, batch: Batch) -> None:
-        terms = reductions_of(loss)
-        sums = [term for term in terms if term and term.rows_summed]
-        self._readings[key].append(Reading(count, terms, lengths_in(batch) if sums else ()))
-        self._links[key].look_at(loss, count, batch)
+        terms, readings = reductions_of(loss), self._readings[key]
+        has_a_sum = any(term and term.rows_summed for term in terms)
         # A copy, because a CUDA graph writes the next loss into the same memory. On a CPU, a number is quicker.
-        self._losses[key].append(loss.item() if loss.is_cpu else loss.detach().clone())
-        if key not in self._first:
-            self._first[key] = loss.detach()
-
-    def _judge_count(self, key: Any, readings: list[Reading]) -> None:
-        """Every rank has the same readings, and so comes to the same answer."""
-        if len(readings) < 2:
-            return
-        if why := why_the_count_is_wrong(readings, "count" if key is ONLY else f"count[{key!r}]"):
-            self.plan.inexact(why, CountWarning)
-        elif not self.plan.is_inexact and any(None in reading.terms for reading in readings):
-            self.plan.not_checked(
-                "accumulate can't read a mean or a sum from this loss, as when it is compiled, so its count was not "
-                "checked"
-            )
-
-    def _share(self, key: Any) -> Tensor | None:
-        if not (losses := self._losses[key]):
-            return None
-        weights = [reading.given / self.totals[key] for reading in self._readings[key]]
-        first = widened(self._first[key])
-        if not any(isinstance(loss, Tensor) for loss in losses):
-            return first.new_full((), sum(weight * loss for weight, loss in zip(weights, losses, strict=True)))
-        stacked = torch.stack([torch.as_tensor(loss).to(first) for loss in losses])
-        return stacked.dot(stacked.new_tensor(weights))
+        value = loss.item() if loss.is_cpu and readings else loss.detach().clone()
+        readings.append(Reading(count, value, terms, lengths_in(batch) if has_a_sum else ()))
+        self._links[key].look_at(loss, count, batch)
 
     def _by_key(self, losses: Any) -> dict[Any, Tensor]:
         if isinstance(losses, Tensor) or not isinstance(losses, Mapping):
@@ -120,6 +95,13 @@ class Terms:
         if losses.keys() != self.totals.keys():
             raise ValueError(_mismatch(losses, "loss_fn", self.totals, "count"))
         return {key: _as_tensor(losses[key], key) for key in self.totals}
+
+
+def _mean(readings: Sequence[Reading], total: float) -> Tensor:
+    """Return the weighted mean, with the device and the type of the first loss, which is always kept as a tensor."""
+    if not readings:
+        return torch.tensor(math.nan)
+    return widened(readings[0].loss).new_full((), sum(each.given / total * float(each.loss) for each in readings))
 
 
 def _as_tensor(value: Any, key: Any) -> Tensor:

@@ -15,7 +15,7 @@ from accumlab._dropout import dropout_off, zero_dropout_rates
 from accumlab._nodes import is_leaf, walk
 from accumlab._torch_private import map_leaves
 from accumlab._training import Batch, Scheme, scalar
-from accumlab.exact.batch_snapshot import BatchSnapshot, identical
+from accumlab.exact.window import BatchSnapshot, identical
 from accumlab.experiments.gradients import gradient_of
 from accumlab.experiments.tasks import Task
 from accumlab.memory import MemoryTrace, track_memory

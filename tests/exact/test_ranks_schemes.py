@@ -3,10 +3,13 @@
 import copy
 import sys
 import warnings
+from contextlib import nullcontext
+from unittest import mock
 
 import cloudpickle
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -15,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from accumlab import CountWarning, NotExactError, accumulate, accumulate_coupled, track_memory, watch
+from accumlab._torch_private import tensors_in
+from accumlab.exact.ranks import Group
 from tests.exact.sharing import FORMS, shard, unequal_work, whole_error, wrap
 from tests.oracle import big_batch, cross_entropy, labels, mlp, samples, split, untouched
 
@@ -309,6 +314,50 @@ def test_a_failure_at_any_moment_raises_on_both_ranks_and_the_next_window_is_exa
         return found
 
     assert worst(workers, attempts) < 1e-10
+
+
+# Each rank has 2 micro-batches. Under FSDP2 there are 2 units, each gathered 4 times, and reduced twice or once.
+EXCHANGES = {
+    ("DDP", "plain"): 3,
+    ("DDP", "coupled"): 3,
+    ("DDP", "batchnorm"): 4 + 2 * 2,
+    ("FSDP2, sharded", "plain"): 2 + 2 * (4 + 2),
+    ("FSDP2, once a window", "plain"): 3 + 2 * (4 + 1),
+}
+
+
+@pytest.mark.parametrize(("form", "scheme"), EXCHANGES)
+def test_the_number_of_exchanges_and_that_none_waits_for_a_gpu(workers, form, scheme):
+    def count(rank, device):
+        model = normed() if scheme == "batchnorm" else mlp()
+        model.register_buffer("constant", torch.ones(2))
+        (model, options), window = wrap(form, model.to(device), device), split(samples(4, device=device), 2)
+        with (
+            mock.patch.object(Group, "exchange", autospec=True, side_effect=Group.exchange) as exchange,
+            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as collective,
+        ):
+            SCHEMES[scheme](model, window, **options)
+        sent = [call.args for call in collective.mock_calls]
+        assert all(own.is_cpu and dist.get_backend(group) == "gloo" for _, own, group in sent)
+        if scheme == "plain":  # only the last message has a tensor to wait for, or takes a second collective
+            assert not tensors_in([call.args[1] for call in exchange.mock_calls[:-1]])
+            assert collective.call_count == exchange.call_count + 1
+        return exchange.call_count
+
+    assert workers.run(count) == [EXCHANGES[form, scheme]] * 2
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_with_one_micro_batch_a_rank_a_buffer_is_judged_across_the_ranks(workers, moves):
+    def step(rank, device):
+        model = mlp().to(device)
+        model.register_buffer("seen", torch.zeros(1, device=device))
+        model.register_forward_pre_hook(lambda layer, _: setattr(layer, "seen", layer.seen * 0 + 1 + moves * rank))
+        with pytest.raises(NotExactError, match="the buffer `module.seen`") if moves else nullcontext():
+            accumulate(DistributedDataParallel(model), cross_entropy, [samples(4, device=device)], labels)
+        return untouched(model), model.seen.item()
+
+    assert workers.run(step) == [(moves, 1 - moves)] * 2
 
 
 @pytest.mark.parametrize(("form", "scheme"), PAIRS)

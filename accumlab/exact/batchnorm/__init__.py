@@ -1,1 +1,261 @@
-"""The big batch's gradient through train-mode BatchNorm. Start at `passes`."""
+"""The big batch's gradient through train-mode BatchNorm, one micro-batch at a time.
+
+With x̂ = (x - mean) / std and y = weight * x̂ + bias, the gradient through BatchNorm is
+
+    dx = weight / std * (dy - average(dy) - x̂ * average(dy * x̂))
+
+The first term is what eval-mode BatchNorm gives. All that ties the samples together is four averages a channel: mean,
+variance, and the two above. So take a pass for each call to find the first two, front to back; a pass for each to find
+the others, back to front; and a last pass that fills `.grad`. With cuts, a pass runs only the stretch around its call.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accumlab._device import RandomState
+from accumlab._torch_private import BatchNorm, eager_only, is_compiled
+from accumlab._training import LossFn, uses_batch_statistics
+from accumlab.exact.batchnorm.forward import ForwardTrace, KeptLayer, KeptLayerCheck, StopPass, calls_differ, not_a_cut
+from accumlab.exact.batchnorm.sites import Call, Correction, Site, inside_checkpoint, statistics
+from accumlab.exact.errors import NotExactError
+from accumlab.exact.plan import Part, Plan, autocast_off, weighted_sum
+from accumlab.exact.ranks.fsdp import Sharded
+from accumlab.exact.replay import Replay, close
+from accumlab.exact.terms import Terms
+from accumlab.trace.events import exact_window
+
+
+def run(plan: Plan, terms: Terms, loss_fn: LossFn, kept: Sequence[nn.Module]) -> None:
+    trace = ForwardTrace(plan, loss_fn, kept)
+    # A compiled function inside loss_fn would hide its calls.
+    with exact_window(), eager_only(), Replay(plan, "exact_batchnorm") as replay:
+        passes = _Passes(plan, terms, trace, replay)
+        passes.survey()
+        after = RandomState(replay.devices)
+        for position, site in enumerate(trace.sites):
+            if position:
+                passes.gather_statistics(position)
+            site.settle(plan.ranks)
+            trace.settled += 1
+            passes.require_repeats()
+        if trace.sites:
+            passes.check_shortcuts()
+        for position, site in reversed(list(enumerate(trace.sites))):
+            if site.needs_gradient:
+                passes.gather_gradient(position)
+                passes.require_repeats()
+        trace.forget(after=-1)
+        plan.backward_each(passes.objective, passes.indices)
+        passes.require_repeats()
+        for site in trace.sites:
+            site.update_running_statistics()
+        after.restore()
+
+
+class _Passes:
+    """The passes over the window."""
+
+    def __init__(self, plan: Plan, terms: Terms, trace: ForwardTrace, replay: Replay) -> None:
+        self.plan, self.terms, self.trace, self.replay = plan, terms, trace, replay
+        self.indices = range(len(plan.batches))
+        self.probe_batch = terms.labelled[0] if terms.labelled else 0  # the micro-batch on which shortcuts are checked
+        self.probed: list[Tensor] = []  # its own statistics at each call but the first
+
+    def survey(self) -> None:
+        """Run a whole first pass, to find the calls, fix the random numbers, and get the first call's statistics."""
+        plan, sites = self.plan, self.trace.sites
+        buffers = {id(buffer) for _, _, buffer in plan.buffers}
+
+        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+            if inside_checkpoint():
+                raise NotExactError(
+                    "exact_batchnorm can't reach a checkpointed BatchNorm (or one inside a custom autograd Function): "
+                    "drop the checkpoint, and use smaller micro-batches to save the memory"
+                )
+            if call.running_mean is not None and id(call.running_mean) not in buffers:
+                raise NotExactError("loss_fn runs a BatchNorm that isn't in `model`: put both in an nn.ModuleList")
+            site.needs_gradient |= x.requires_grad and torch.is_grad_enabled()
+            if site is sites[0]:
+                site.observe(x)
+            return check.note_site(site.normalise(x, call.weight, call.bias))
+
+        for index in self.indices:
+            check = KeptLayerCheck(index)
+            with self.replay.first(index):
+                losses = self.trace.follow(index, visit, check.note_cut, discover=index == 0)
+            roots = self.terms.roots(losses)
+            plan.require_synchronised(plan.look_at(roots))
+            check.finish(roots)
+            del losses, roots
+        self._agree_on_sites()
+
+    def require_repeats(self) -> None:
+        """Refuse inputs that changed between passes. Comparing at every call would make the host wait."""
+        if repeats := self.trace.repeats:
+            first, again = (torch.cat([part.cpu() for part in side]) for side in zip(*repeats, strict=True))
+            self.replay.require_same([first], [again])
+            repeats.clear()
+
+    def _agree_on_sites(self) -> None:
+        sites = self.trace.sites
+        places = {id(tensor): place for place, tensor in enumerate(self.plan.parameters)}
+        names = [(site.channels, places.get(id(site.call.weight))) for site in sites]
+        by_rank = self.plan.ranks.gather((names, [site.needs_gradient for site in sites]))
+        if any(other != names for other, _ in by_rank):
+            raise calls_differ()
+        for position, site in enumerate(sites):
+            site.needs_gradient = any(needs[position] for _, needs in by_rank)
+
+    def gather_statistics(self, position: int) -> None:
+        """Find one call's statistics, in passes that stop there. Keep the last cut before it, now final."""
+        target, start, latest = self.trace.sites[position], self.trace.start(position), self.trace.before(position)
+
+        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+            if site is not target:
+                return site.normalise(x, call.weight, call.bias)
+            own = site.observe(x)
+            if index == self.probe_batch:
+                self.probed.append(own)
+            raise StopPass
+
+        def at_cut(cut: KeptLayer, output: Tensor) -> Tensor:
+            if cut is latest:
+                cut.keep_output(index, output, RandomState(self.replay.devices))
+            return output
+
+        for index in self.indices:
+            self.replay.rewind(index)
+            with torch.no_grad(), suppress(StopPass):
+                self.trace.follow(index, visit, at_cut, start)
+
+    def check_shortcuts(self) -> None:
+        """Refuse if one micro-batch gives another result when it is run again, or from the last cut."""
+        trace = self.trace
+        found, losses = self._run_probe_batch(None)
+        found_again, losses_again = self._run_probe_batch(None)
+        self.replay.require_same([*found, *losses], [*found_again, *losses_again])
+        if start := trace.start(len(trace.sites)):
+            resumed = [*self.probed, *self._run_probe_batch(start)[1]]
+            if not all(map(close, [*found[1:], *losses], resumed)):
+                raise not_a_cut("one of those layers")
+
+    def _run_probe_batch(self, start: KeptLayer | None) -> tuple[list[Tensor], list[Tensor]]:
+        """Return one micro-batch's own statistics at each call, and its losses."""
+        found = []
+
+        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+            found.append(torch.stack(statistics(x)))
+            return site.normalise(x, call.weight, call.bias)
+
+        self.replay.rewind(self.probe_batch)
+        part = self.terms.part(self.probe_batch, self.trace.follow(self.probe_batch, visit, start=start))
+        return found, [loss.detach() for loss, _ in part]
+
+    def gather_gradient(self, position: int) -> None:
+        """Find the two averages of the gradient at one call, in passes that go back no further than that."""
+        target = self.trace.sites[position]
+        sums = target.mean.new_zeros(2, target.channels)
+        is_used = False
+        for index in self.indices:
+            for row, gradient in zip(sums, self._probe(index, position), strict=True):
+                if gradient is not None:
+                    row += gradient
+                    is_used = True
+        used = [part.to(sums.device) for part in self.plan.ranks.gather(sums if is_used else None) if part is not None]
+        if used:  # or else the layers before it must keep a .grad of None
+            target.set_correction(*torch.stack(used).sum(0))
+        self.trace.forget(after=position)
+
+    def _probe(self, index: int, position: int) -> Sequence[Tensor | None]:
+        """Return a micro-batch's sums at a call. On the way, keep the gradient at the next cut, now final."""
+        target, following = self.trace.sites[position], self.trace.after(position)
+        probes = target.probes()
+        roots: list[tuple[Tensor, Tensor | None]] = []
+
+        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+            if site is target:
+                return site.normalise(x.detach(), *probes[:2])
+            if site.correction:
+                roots.append((Correction.apply(x, site.correction), None))
+            return site.normalise(x, call.weight, call.bias)
+
+        def at_cut(cut: KeptLayer, output: Tensor) -> Tensor:
+            if index in cut.gradients:
+                roots.extend(cut.seeded(index, output))
+                raise StopPass
+            if cut is following:
+                probes.append(output if output.requires_grad else output.detach().requires_grad_())
+                return probes[-1].clone()  # what follows may work in place
+            return output
+
+        self.replay.rewind(index)
+        with suppress(StopPass):
+            if part := self.terms.part(index, self.trace.follow(index, visit, at_cut, self.trace.start(position))):
+                roots.append((weighted_sum(part), None))
+        gradients = _gradients(roots, probes)
+        if following and len(probes) > 2:
+            following.keep_gradient(index, gradients[2])
+        return gradients[:2]
+
+    def objective(self, index: int) -> Part:
+        """Return the micro-batch's part of the loss, and the corrections. Without labels it has only those."""
+        zeros: Part = []
+
+        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+            if site.correction and x.requires_grad and torch.is_grad_enabled():
+                zeros.append((Correction.apply(x, site.correction), 1.0))
+            return site.normalise(x, call.weight, call.bias)
+
+        self.replay.rewind(index)
+        return self.terms.part(index, self.trace.follow(index, visit), record=True) + zeros
+
+
+def _gradients(roots: Sequence[tuple[Tensor, Tensor | None]], probes: list[Tensor]) -> Sequence[Any]:
+    roots = [(root, seed) for root, seed in roots if root.requires_grad]
+    if not roots:
+        return [None] * len(probes)
+    outputs, seeds = zip(*roots, strict=True)
+    try:
+        with autocast_off(probes[0].device.type):
+            return torch.autograd.grad(outputs, probes, seeds, allow_unused=True)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):
+            raise
+        raise NotExactError("exact_batchnorm can't cross a reentrant checkpoint: pass use_reentrant=False") from None
+
+
+def refuse_unsupported(plan: Plan, kept: Sequence[nn.Module]) -> None:
+    if isinstance(plan.ranks, Sharded):
+        raise NotExactError(
+            "exact_batchnorm leaves forward passes half-way, which fully_shard (FSDP2) doesn't allow: "
+            "use DistributedDataParallel, or GroupNorm, or BatchNorm in eval mode"
+        )
+    if plan.scaler is not None and plan.scaler.is_enabled():
+        raise NotExactError("exact_batchnorm can't be used with a GradScaler: drop the scaler, and use bfloat16")
+    if not set(map(id, kept)) <= set(map(id, plan.modules)):
+        raise ValueError("keep_outputs must be a list of layers of `model`, such as [model.stem, *model.blocks]")
+    for name, module in plan.model.named_modules():
+        if problem := _problem_with(module):
+            where = f"`{name}`" if name else "the model"
+            raise NotExactError(f"exact_batchnorm can't be exact, because {where} {problem}")
+
+
+def _problem_with(module: nn.Module) -> str | None:
+    if is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
+        return "is compiled (torch.compile or TorchScript): pass the uncompiled model"
+    if isinstance(module, nn.DataParallel):
+        return "is a DataParallel, which splits each batch again: pass its .module"
+    if not uses_batch_statistics(module):
+        return None
+    if isinstance(module, nn.SyncBatchNorm):
+        return "is a SyncBatchNorm: use BatchNorm1d, BatchNorm2d or BatchNorm3d, which get all ranks' statistics here"
+    if getattr(module.forward, "__func__", None) is not BatchNorm.forward:
+        return (
+            f"({type(module).__name__}) has an overridden forward, which may use the batch in ways that can't be "
+            "seen: use a plain BatchNorm layer, or put this one in eval mode"
+        )
+    return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from accumlab._device import RandomState
-from accumlab._nodes import parents_of
+from accumlab._nodes import walk
 from accumlab._patching import replaced
 from accumlab._torch_private import Node, version
 from accumlab._training import LossFn
@@ -81,20 +81,10 @@ class KeptLayerCheck:
     def finish(self, losses: Sequence[Tensor]) -> None:
         for cut, node, output in self.cuts:
             cut.is_overwritten |= version(output) > 0
-            if not _reached(losses, avoiding=node).isdisjoint(self.sites[: cut.position]):
+            reached = walk((loss.grad_fn for loss in losses), avoiding=node)
+            if not set(reached).isdisjoint(self.sites[: cut.position]):
                 raise not_a_cut(f"`{cut.name}`")
         self.sites, self.cuts = [], []
-
-
-def _reached(losses: Sequence[Tensor], avoiding: Node) -> set[Node]:
-    seen: set[Node] = set()
-    stack = [loss.grad_fn for loss in losses]
-    while stack:
-        node = stack.pop()
-        if node is not None and node is not avoiding and node not in seen:
-            seen.add(node)
-            stack += parents_of(node)
-    return seen
 
 
 def not_a_cut(layer: str) -> NotExactError:

@@ -6,7 +6,7 @@ all-reduce overlaps it. Parameters which that pass misses, and all of a rank wit
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -17,9 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accumlab._torch_private import ddp_empty_forward, ddp_join_remaining, ddp_reset
 from accumlab.exact.errors import NotExactError
-from accumlab.exact.ranks.group import Group
-
-T = TypeVar("T")
+from accumlab.exact.ranks import Group
 
 
 class Replicated(Group):
@@ -30,16 +28,12 @@ class Replicated(Group):
             raise NotExactError("these DistributedDataParallel models have different process groups: give them one")
         super().__init__(tuple(dist.get_process_group_ranks(wrappers[0].process_group)))
         self.trained = {ddp: _trained(ddp) for ddp in wrappers}
-        self.ids = {id(parameter) for parameters in self.trained.values() for parameter in parameters}
+        self.synchronised = {id(parameter) for parameters in self.trained.values() for parameter in parameters}
         self.syncing = [ddp for ddp in wrappers if ddp.require_backward_grad_sync]  # not under the caller's no_sync
         self.armed: list[DistributedDataParallel] = []
-        self.used: list[bool] = []  # for each parameter of those, whether this rank gave it a gradient
         modules = list(model.modules())
         self.meets_in_forward = any(isinstance(m, nn.SyncBatchNorm) and m.training for m in modules)
         self.sparse = {id(m.weight) for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
-
-    def synchronises(self, parameter: Tensor) -> bool:
-        return id(parameter) in self.ids
 
     def require_equal_passes(self, passes: Sequence[int]) -> None:
         if self.meets_in_forward and len(set(passes)) > 1:
@@ -69,19 +63,12 @@ class Replicated(Group):
             last_backward()
             last_backward = None
         for ddp in self.syncing:
+            # A rank that has failed can still send this, but may have no memory left to join an all-reduce.
             self.meet("all-reduce")
-            self.used += self._all_reduce(ddp, last_backward)
-
-    def finish(self, value: T) -> list[T]:
-        values, used = zip(*super().finish((value, self.used)), strict=True)
-        parameters = (parameter for ddp in self.armed for parameter in self.trained[ddp])
-        for parameter, by_rank in zip(parameters, zip(*used, strict=True), strict=True):
-            if not any(by_rank):  # the big batch leaves these None, and optimizers treat None and 0 differently
-                parameter.grad = None
-        return list(values)
+            self.gather_at_end(self._all_reduce(ddp, last_backward), partial(_drop_unused, self.trained[ddp]))
 
     def _all_reduce(self, ddp: DistributedDataParallel, last_backward: Callable[[], None] | None) -> list[bool]:
-        """Returns which parameters have a gradient from this rank."""
+        """Average the gradient, during the last backward pass if one is given. Return which parameters were used."""
         parameters = self.trained[ddp]
         had_gradient = [parameter.grad is not None for parameter in parameters]
         self._arm(ddp)
@@ -106,12 +93,19 @@ class Replicated(Group):
         ddp.require_backward_grad_sync = False
 
     def _touch(self, parameters: Sequence[Tensor]) -> Tensor:
-        """A scalar whose backward adds 0 to each parameter's gradient, in the layout that DDP expects of it."""
+        """Return a scalar whose backward adds 0 to each parameter's gradient, in the layout that DDP expects of it."""
         parts = [
             F.embedding(p.new_empty(0, dtype=torch.long), p, sparse=True) if id(p) in self.sparse else p
             for p in parameters
         ]
         return torch.stack([part.sum().real.float().to(parts[0].device) for part in parts]).sum() * 0
+
+
+def _drop_unused(parameters: Sequence[Tensor], used: Sequence[list[bool]]) -> None:
+    """Leave `.grad` None where no rank gave a gradient, as the big batch does. Optimizers treat 0 differently."""
+    for parameter, *by_rank in zip(parameters, *used, strict=True):
+        if not any(by_rank):
+            parameter.grad = None
 
 
 def _trained(ddp: DistributedDataParallel) -> list[nn.Parameter]:
@@ -121,7 +115,7 @@ def _trained(ddp: DistributedDataParallel) -> list[nn.Parameter]:
 
 @contextmanager
 def _noting_arrivals(parameters: Sequence[Tensor]) -> Iterator[dict[int, bool]]:
-    """By id, each parameter that backward has handed to DDP's reducer, and whether it had a gradient then."""
+    """Yield, by id, each parameter that backward has handed to DDP's reducer, and whether it had a gradient then."""
     arrived: dict[int, bool] = {}
 
     def note(parameter: Tensor) -> Callable[..., None]:

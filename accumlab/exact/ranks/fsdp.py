@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from accumlab._torch_private import fsdp_end_backward, fsdp_groups, fsdp_start
 from accumlab.exact.errors import NotExactError
-from accumlab.exact.ranks.group import Group, Message
+from accumlab.exact.ranks import Group, Message
 
 
 class Sharded(Group):
@@ -37,20 +37,11 @@ class Sharded(Group):
             raise NotExactError("`model` is only a part of what fully_shard has wrapped: pass the outermost module")
         for part in self.parts:
             part.prepare()
-        self.ids = {id(parameter) for part in self.parts for parameter in part.parameters()}
-
-    def synchronises(self, parameter: Tensor) -> bool:
-        return id(parameter) in self.ids
+        self.synchronised = {id(parameter) for part in self.parts for parameter in part.parameters()}
 
     def gather_parameters(self) -> None:
         for root in self.roots:
             root.unshard()
-
-    def require_abandonable_passes(self, feature: str) -> None:
-        raise NotExactError(
-            f"{feature} leaves forward passes half-way, which fully_shard (FSDP2) doesn't allow: "
-            "use DistributedDataParallel, or GroupNorm, or BatchNorm in eval mode"
-        )
 
     def summed_in(self, parameters: Sequence[Tensor]) -> set[torch.dtype]:
         unreduced = set() if self.keep_sharded else {part.unreduced_dtype() for part in self.parts}
@@ -73,20 +64,22 @@ class Sharded(Group):
 
     def synchronise(self, last_backward: Callable[[], None] | None = None, may_overlap: bool = True) -> None:
         super().synchronise(last_backward)
-        self.meet("reduce the rest")  # all at once, or a rank that ended early would cause a reduction of its own
+        if not self.keep_sharded:
+            self.meet("reduce the rest")  # all at once, or a rank that ended early would cause a reduction of its own
         with ExitStack() as stack:
             for part in self.parts:
                 part.set_reducing(True, stack)
-            for root in self.roots:
-                fsdp_end_backward(root)
-        self.meet("reduced")
-        for root in self.roots:
-            fsdp_end_backward(root)  # on a GPU, this waits for what the rank has served
+            self._end_backward()
+        self.gather_at_end(None, self._end_backward)  # on a GPU, this waits for what the rank has served meanwhile
 
-    def hear(self, own: Message) -> list[Message]:
+    def _end_backward(self, *_: Any) -> None:
+        for root in self.roots:
+            fsdp_end_backward(root)
+
+    def exchange(self, own: Message) -> list[Message]:
         """Serve what other ranks need, lowest rank first, until it is this message's turn."""
         while True:
-            messages = super().hear(own)
+            messages = super().exchange(own)
             needs = [message for message in messages if isinstance(message.topic, tuple)]
             if not needs:
                 return messages
@@ -100,8 +93,8 @@ class Sharded(Group):
                 self.parts[place].serve_reduce(_union(alike))
 
     def _need(self, kind: str, place: int, with_gradient: Sequence[int] = ()) -> set[int]:
-        """Returns the parameters that have a gradient to reduce on some rank."""
-        return _union(self.hear(Message((kind, place), with_gradient)))
+        """Wait until all ranks will join a collective. Return the parameters that have a gradient on some rank."""
+        return _union(self.exchange(Message((kind, place), with_gradient)))
 
 
 def _union(needs: Sequence[Message]) -> set[int]:

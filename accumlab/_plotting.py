@@ -3,6 +3,7 @@
 import base64
 import io
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -19,7 +20,35 @@ INK, GREY, PALE = "#222222", "#777777", "#DDDDDD"
 TAN, INDIGO, TEAL = "#D2A679", "#4B3F99", "#005F60"  # for what is drawn beside schemes, so no scheme has them
 SLIDER = "#FFF0A0"  # marks a slider's position
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW, GREY)
-WIDTH, DPI = 8.4, 100
+# A scheme keeps its colour through the course. Schemes that share one are the same idea, or never meet.
+SCHEMES_BY_COLOUR = {
+    INK: ("big_batch",),
+    BLUE: ("accumulate", "weight_by_count", "forward_per_sample", "detach", "the_total_over_ranks", "once"),
+    ORANGE: ("divide_by_n", "each_rank_alone", "each_rank's_own_total"),
+    RED: ("undivided", "before_backward"),
+    GREEN: ("sum_then_backward", "collect_embeddings", "no_sync_around_both"),
+    PURPLE: ("running_total", "retain_graph", "checkpointing", "β₂_kept"),
+    YELLOW: ("last_only", "detach_the_output", "no_sync_around_backward", "its_half-life_kept"),
+    SKY: ("exact_batchnorm", "gradient_cache", "cut_at_output"),
+}
+# So does a kind of memory, a part of a forecast, and what float16 does to a number.
+MEMORY_COLOURS = {"other": GREY, "gradients": INDIGO, "activations": TAN}
+FLOAT16_COLOURS = {"become 0": RED, "lose digits": ORANGE, "are kept": BLUE, "overflow": PURPLE}
+_COLOURS = MEMORY_COLOURS | FLOAT16_COLOURS | {name: key for key, names in SCHEMES_BY_COLOUR.items() for name in names}
+_COLOURS |= {"weights": GREY, "optimizer state": GREEN, "activations and temporaries": TAN}
+
+WIDTH, DPI = 8.4, 100  # inches, and pixels an inch
+TITLE_WIDTH = 88  # characters that fit in one line of a title
+
+
+def colours(names: Iterable[str]) -> dict[str, str]:
+    """Return a colour for each name: its own if it has one, and otherwise one that the other names don't use."""
+    known = {name: _COLOURS.get(name, _COLOURS.get(name.partition(",")[0].replace(" ", "_").lower())) for name in names}
+    # A lone series must not pass for the first one of the plot beside it.
+    spare = [colour for colour in PALETTE if colour not in known.values()] if len(known) > 1 else [TEAL]
+    unknown = [name for name, colour in known.items() if colour is None]
+    spare = spare or list(PALETTE)
+    return {name: colour or spare[unknown.index(name) % len(spare)] for name, colour in known.items()}
 
 
 class Picture(Figure):
@@ -55,7 +84,7 @@ def picture(
 
     Margins are fixed, in inches, because a layout engine would double a slider's redraw time.
     """
-    lines = textwrap.wrap(title, 88) or [""]
+    lines = textwrap.wrap(title, TITLE_WIDTH) or [""]
     top, bottom = 0.45 + 0.21 * len(lines), 0.58 + 0.25 * legend
     height += 0.25 * legend + 0.21 * (len(lines) - 1)
     figure = Picture(figsize=(WIDTH, height), dpi=DPI, facecolor="white")
@@ -72,10 +101,6 @@ def picture(
         axes.yaxis.label.set_fontsize(9.5)
         axes.locator_params(nbins=5)
     return figure, row
-
-
-def subtitle(axes: Axes, text: str) -> None:
-    axes.set_title(literal(text), fontsize=10, loc="left", color=INK)
 
 
 def legend_below(figure: Figure, axes: Axes, columns: int = 4) -> None:

@@ -6,51 +6,23 @@ once, as a backdrop, and each picture draws only its title and its data on top.
 
 import functools
 import io
+import math
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.collections import PolyCollection
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from PIL import Image
 
-from accumlab._plotting import literal, picture, png_bundle, subtitle
+from accumlab._charts import FILL, GAPS, Backdrop, Pane, legend_handles
+from accumlab._plotting import TITLE_WIDTH, literal, picture, png_bundle
 
-FILL = "fill"  # in place of a key's dashes
+__all__ = ["FILL", "Backdrop", "Drawn", "Pane", "side_by_side"]  # lesson 15 makes a pane of its own
+
+ROW = 3  # panes; a fourth would leave no room for their legends
 _TITLE_PIXELS = 35  # the band at the top of a row, which a second row leaves empty
-
-
-@dataclass(frozen=True)
-class Scale:
-    """One axis. Without `limits` it has no ticks, and each picture sets its own."""
-
-    label: str
-    limits: tuple[float, float] | None = None
-    is_log: bool = False
-    ticks: tuple[float, ...] | None = None
-
-
-@dataclass(frozen=True)
-class Backdrop:
-    title: str
-    x: Scale
-    y: Scale
-    keys: tuple[tuple[str, str, Any], ...] = ()  # the legend: a label, a colour and dashes for each entry
-
-
-@dataclass(frozen=True)
-class Pane:
-    """One plot of a row. `draw` adds the data, and `alt` says it in words."""
-
-    backdrop: Backdrop
-    draw: Callable[[Axes], object]
-    alt: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,26 +40,23 @@ class Drawn:
 
 
 def side_by_side(title: str, *panes: Pane) -> Drawn:
-    """Up to six of `course.panes`, three to a row, under a title that states their finding."""
-    if not 1 <= len(panes) <= 6 or not all(isinstance(pane, Pane) for pane in panes):
+    """Draw up to six of `course.panes`, three to a row, under a `title` that states their finding.
+
+    >>> course.side_by_side("The loss falls", course.panes.curves("training", {"SGD": [2, 1]}, "step", "loss")).alt
+    'The loss falls. loss against step: SGD goes from 2 to 1'
+    """
+    if not 1 <= len(panes) <= 2 * ROW or not all(isinstance(pane, Pane) for pane in panes):
         raise TypeError("side_by_side takes a title and then one to six panes, such as course.panes.curves(...)")
-    rows = [_row(title, panes[:3])]
-    if panes[3:]:
-        rows.append(_row("", panes[3:])[_TITLE_PIXELS:])
+    rows = [_row(title, panes[:ROW])]
+    if panes[ROW:]:
+        rows.append(_row("", panes[ROW:])[_TITLE_PIXELS:])
     buffer = io.BytesIO()
     Image.fromarray(np.vstack(rows)).convert("RGB").save(buffer, "png", compress_level=3)
     return Drawn(buffer.getvalue(), ". ".join([title, *(pane.alt for pane in panes)]))
 
 
-def blocks(axes: Axes, left: Any, bottom: Any, width: Any, height: Any, fill: Any) -> None:
-    """Rectangles as one artist, which is many times quicker than `bar`."""
-    x0, y0, x1, y1 = np.broadcast_arrays(np.atleast_1d(left), bottom, left + width, bottom + height)
-    corners = np.array([(x0, y0), (x1, y0), (x1, y1), (x0, y1)]).transpose(2, 0, 1)
-    axes.add_collection(PolyCollection(list(corners), facecolors=fill), autolim=False)
-
-
 def _row(title: str, panes: tuple[Pane, ...]) -> np.ndarray:
-    lines = textwrap.wrap(title, 88)
+    lines = textwrap.wrap(title, TITLE_WIDTH)
     canvas, background = _stage(tuple(pane.backdrop for pane in panes), max(1, len(lines)))
     figure = canvas.figure
     canvas.restore_region(background)
@@ -100,7 +69,7 @@ def _row(title: str, panes: tuple[Pane, ...]) -> np.ndarray:
 
 
 def _draw_once(axes: Axes, pane: Pane) -> None:
-    """Leaves the axes as they were, for the next picture."""
+    """Draw the pane's data, and leave the axes as they were for the next picture."""
     fixed = set(axes.get_children())
     try:
         pane.draw(axes)
@@ -114,35 +83,16 @@ def _draw_once(axes: Axes, pane: Pane) -> None:
 
 @functools.lru_cache(maxsize=16)  # each takes about 3 MB
 def _stage(backdrops: tuple[Backdrop, ...], title_lines: int) -> tuple[Any, Any]:
-    columns = 2 if len(backdrops) < 3 else 1
-    legend = max(-(-len(backdrop.keys) // columns) for backdrop in backdrops)
-    placeholder = " ".join(["x" * 80] * title_lines)
-    gap = 0.42 if len(backdrops) == 3 else 0.25
-    figure, row = picture(placeholder, len(backdrops), height=3.1, left=0.75, gap=gap, legend=legend)
+    """Draw a row's axes and legends, and return the canvas with a copy of its pixels."""
+    columns = 2 if len(backdrops) < ROW else 1
+    legend = max(math.ceil(len(backdrop.keys) / columns) for backdrop in backdrops)
+    placeholder = " ".join(["x" * TITLE_WIDTH] * title_lines)
+    figure, row = picture(placeholder, len(backdrops), height=3.1, left=0.75, gap=GAPS[len(backdrops)], legend=legend)
     figure.texts[0].set_text("")
     for axes, backdrop in zip(row, backdrops, strict=True):
-        subtitle(axes, backdrop.title)
-        _set_scale(axes, "x", backdrop.x)
-        _set_scale(axes, "y", backdrop.y)
-        handles = [
-            Patch(color=colour) if dashes == FILL else Line2D([], [], color=colour, linestyle=dashes, lw=1.8)
-            for _, colour, dashes in backdrop.keys
-        ]
-        labels = [literal(label) for label, _, _ in backdrop.keys]
-        corner = (-0.06, -0.25)
-        axes.legend(handles, labels, loc="upper left", bbox_to_anchor=corner, ncols=columns, frameon=False, fontsize=9)
+        backdrop.apply_to(axes)
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (-0.06, -0.25), "ncols": columns}
+        axes.legend(*legend_handles(backdrop.keys), **place, frameon=False, fontsize=9)
     canvas: Any = FigureCanvasAgg(figure)
     canvas.draw()
     return canvas, canvas.copy_from_bbox(figure.bbox)
-
-
-def _set_scale(axes: Axes, name: str, scale: Scale) -> None:
-    axis = getattr(axes, f"{name}axis")
-    if scale.is_log:
-        axes.set(**{f"{name}scale": "log"})
-        axis.set_major_locator(LogLocator(numticks=6))
-        axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if value < 1e6 else f"{value:.0e}"))
-    if scale.limits is None or scale.ticks is not None:
-        axis.set_ticks(scale.ticks or ())
-    axes.set(**{f"{name}label": literal(scale.label), f"{name}lim": scale.limits or (0, 1)})

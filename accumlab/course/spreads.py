@@ -9,18 +9,22 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from accumlab import _plotting as look
-from accumlab.course.charts import as_array
-from accumlab.course.figure_cache import FILL, Backdrop, Pane, Scale
-from accumlab.experiments.plots import colours
+from accumlab._charts import FILL, MOST_MARKED, Backdrop, Pane, Scale, as_array
+from accumlab.course.panes import ARROW
 
 
 def bands(title: str, series: Mapping[str, tuple[Any, Any]], x: Scale, y: Scale, at: float | None = None) -> Pane:
-    """Each series is its x, and its values as [x, seeds]. The line is the median seed, and the band holds them all.
+    """Plot the median seed of each series as a line, inside a band that holds all its seeds.
 
-    Values without a column for seeds are a guide, and are drawn thin. `at` marks an x.
+    Each of `series` is a pair: the x values, and the y values with the shape [x, seeds]. Values without a column for
+    seeds are a guide, and are drawn thin. `x` and `y` describe the axes, and `at` marks an x value.
+
+    >>> sizes, steps = course.Scale("batch size", (0, 5)), course.Scale("steps", (0, 100))
+    >>> course.spreads.bands("SGD", {"tuned": ([1, 4], [[80, 90, 95], [20, 30, 35]])}, sizes, steps).alt
+    'steps against batch size: tuned goes from 90 to 30'
     """
     points = {name: (as_array(across), as_array(values)) for name, (across, values) in series.items()}
-    measured = colours([name for name, (_, values) in points.items() if values.ndim == 2])
+    measured = look.colours([name for name, (_, values) in points.items() if values.ndim == 2])
     guides = dict(zip([name for name in points if name not in measured], cycle([":", "--", "-."])))
     keys = tuple((name, measured.get(name, look.INK), guides.get(name, "-")) for name in points)
 
@@ -34,7 +38,8 @@ def bands(title: str, series: Mapping[str, tuple[Any, Any]], x: Scale, y: Scale,
                 continue
             values = np.where(np.isfinite(values), values, 10 * axes.get_ylim()[1])  # a lost run leaves by the top
             axes.fill_between(across, values.min(1), values.max(1), color=colour, alpha=0.25, lw=0)
-            axes.plot(across, np.median(values, 1), color=colour, marker="o" * (len(across) < 15), markersize=3, lw=1.8)
+            marker = "o" if len(across) <= MOST_MARKED else ""
+            axes.plot(across, np.median(values, 1), color=colour, marker=marker, markersize=3, lw=1.8)
 
     ends = ((name, np.median(points[name][1][[0, -1]], 1)) for name in measured)
     said = ", ".join(f"{name} goes from {first:.3g} to {last:.3g}" for name, (first, last) in ends)
@@ -42,7 +47,11 @@ def bands(title: str, series: Mapping[str, tuple[Any, Any]], x: Scale, y: Scale,
 
 
 def cloud(title: str, gradients: Tensor, right: Tensor) -> Pane:
-    """An arrow for each row of `gradients`, with its true length and its true angle to the gradient `right`."""
+    """Plot an arrow for each row of `gradients`, with its true length and its true angle to the gradient `right`.
+
+    >>> course.spreads.cloud("batches of 4", torch.tensor([[1.0, 2], [1, -2]]), right=torch.tensor([1.0, 0])).alt
+    "Against a true gradient of norm 1, a batch's is 2 off to the side"
+    """
     rows, target = as_array(gradients), as_array(right)
     rows, target = rows / np.linalg.norm(target), target / np.linalg.norm(target)
     along = rows @ target
@@ -50,13 +59,10 @@ def cloud(title: str, gradients: Tensor, right: Tensor) -> Pane:
     across = sides * np.linalg.norm(rows - np.outer(along, target), axis=1)
 
     def draw(axes: Axes) -> None:
-        style: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "dots", "headwidth": 4}
-        axes.quiver(0 * along, 0 * along, along, across, color=look.BLUE, alpha=0.6, width=1.3, **style)
-        axes.quiver(0, 0, 1, 0, color=look.INK, width=3, **style)
+        axes.quiver(0 * along, 0 * along, along, across, color=look.BLUE, alpha=0.6, width=1.3, **ARROW)
+        axes.quiver(0, 0, 1, 0, color=look.INK, width=3, **ARROW)
 
     keys = (("single batches", look.BLUE, FILL), ("all the data", look.INK, FILL))
-    backdrop = Backdrop(
-        title, Scale("along the true gradient", (-1.5, 3.5)), Scale("perpendicular to it", (-3, 3)), keys
-    )
+    scales = Scale("along the true gradient", (-1.5, 3.5)), Scale("perpendicular to it", (-3, 3))
     said = f"Against a true gradient of norm 1, a batch's is {np.abs(across).mean():.2g} off to the side"
-    return Pane(backdrop, draw, said)
+    return Pane(Backdrop(title, *scales, keys), draw, said)

@@ -1,75 +1,97 @@
 """Draw memory traces."""
 
-from collections.abc import Mapping
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 
 import numpy as np
+from matplotlib.axes import Axes
 
+from accumlab._charts import FILL, Backdrop, Bar, Pane, Scale, bar_chart, bar_pane, chart
 from accumlab._modules import spoken
-from accumlab._plotting import GREY, INDIGO, INK, TAN, Picture, legend_below, literal, picture, subtitle
+from accumlab._plotting import GREY, INK, MEMORY_COLOURS, TAN, Picture
 from accumlab._text import format_bytes, shorten_left
 from accumlab.memory.trace import MemoryTrace
 
-COLOURS = {"other": GREY, "gradients": INDIGO, "activations": TAN}
-MOST_POINTS = 1500
-MOST_MODULES = 10
+MOST_MODULES = 10  # bars, which is about half a screen
+_MODULE_COLOURS = ("#5C3A1A", "#9C6B38", TAN, "#EED9BF")  # shades of the activations' colour
 
 
 def unit_for(size: float) -> tuple[str, float]:
+    """Return the unit for an axis that reaches to `size` bytes, and how many bytes that unit has."""
     return ("GB", 1e9) if size >= 2e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
 
 
-def highest_moments(total: np.ndarray, most: int) -> list[int]:
-    """Thins a long trace by keeping each stretch's highest point, so that the peak survives."""
+def memory(
+    title: str,
+    trace: MemoryTrace,
+    top: float,
+    *,
+    limit: float | None = None,
+    limit_name: str = "",
+    modules: Sequence[str] = (),
+) -> Pane:
+    """Plot the live bytes of `trace` over time, split by kind or else by `modules`, on an axis up to `top` bytes.
+
+    `limit` is a level line, in bytes, which the legend calls `limit_name`.
+
+    >>> with accumlab.track_memory() as trace:
+    ...     ones = torch.ones(1000)
+    >>> course.panes.memory("one tensor", trace, top=5000).alt
+    'one tensor: memory peaks at 4 kB'
+    """
+    layers = {kind: np.asarray(trace.timeline[kind]) for kind in MEMORY_COLOURS if any(trace.timeline[kind])}
+    palette = [MEMORY_COLOURS[kind] for kind in layers]
+    if modules:
+        own = {spoken(module): np.asarray(trace.timeline_of(module)) for module in modules}
+        layers = {**own, "the rest": sum(layers.values()) - sum(own.values())}  # type: ignore[dict-item]
+        palette = [*islice(cycle(_MODULE_COLOURS), len(own)), GREY]
+    unit, scale = unit_for(top)
+    sizes = np.array(list(layers.values()) or [np.zeros(1)]) / scale
+
+    def draw(axes: Axes) -> None:
+        moments = _highest_moments(sizes.sum(0), int(axes.bbox.width))
+        axes.set_xlim(0, max(1, sizes.shape[1] - 1))
+        axes.stackplot(moments, sizes[:, moments], colors=palette or None, step="post", lw=0)
+        if limit is not None:
+            axes.axhline(limit / scale, color=INK, linestyle="--", lw=1.2)
+
+    keys = [(name, colour, FILL) for name, colour in zip(layers, palette, strict=True)]
+    keys += [(limit_name, INK, "--")] if limit is not None and limit_name else []
+    backdrop = Backdrop(title, Scale("time"), Scale(f"live tensors ({unit})", (0, 1.06 * top / scale)), tuple(keys))
+    return Pane(backdrop, draw, f"{title}: memory peaks at {format_bytes(trace.peak_bytes)}".removeprefix(": "))
+
+
+def _highest_moments(total: np.ndarray, most: int) -> list[int]:
+    """Thin a long trace to `most` moments. Each is the highest of its stretch, so that the peak survives."""
     stretches = np.array_split(np.arange(len(total)), min(most, len(total)))
     return [stretch[total[stretch].argmax()] for stretch in stretches]
 
 
-def plot_traces(traces: Mapping[str, MemoryTrace], title: str, limit: float | None = None) -> Picture:
-    """Memory over time for each trace, side by side on one scale."""
-    figure, row = picture(title, len(traces), gap=0.08, legend=1)
-    top = max(1, limit or 0, *(trace.peak_bytes for trace in traces.values()))
-    unit, scale = unit_for(top)
-    for axes, (name, trace) in zip(row, traces.items(), strict=True):
-        layers = np.array([trace.timeline[kind] for kind in COLOURS]) / scale
-        kept = highest_moments(layers.sum(0), MOST_POINTS)
-        axes.stackplot(kept, layers[:, kept], labels=list(COLOURS), colors=list(COLOURS.values()), step="post", lw=0)
-        if limit is not None:
-            axes.axhline(limit / scale, color=INK, linestyle="--", label="limit")
-        subtitle(axes, name)
+def plot_traces(title: str, traces: Mapping[str, MemoryTrace], limit: float | None = None) -> Picture:
+    """Draw memory over time for each of `traces`, side by side on one scale. `limit` is a level line, in bytes.
+
+    >>> with accumlab.track_memory() as trace:
+    ...     ones = torch.ones(1000)
+    >>> course.memory("It fits", {"one tensor": trace}, limit=5000).alt
+    'It fits. one tensor: memory peaks at 4 kB'
+    """
+    top = 1.08 * max(1, limit or 0, *(trace.peak_bytes for trace in traces.values()))  # with room for the peak's label
+    panes = [memory(name, trace, top, limit=limit, limit_name="the limit") for name, trace in traces.items()]
+    figure = chart(title, *panes)
+    for axes, trace in zip(figure.axes, traces.values(), strict=True):
         peak = f"peak {format_bytes(trace.peak_bytes)}"
         axes.text(0.98, 0.99, peak, transform=axes.transAxes, ha="right", va="top", fontsize=9.5, color=INK)
-        axes.set(
-            ylim=(0, 1.14 * top / scale), xlim=(0, max(1, layers.shape[1] - 1)), xlabel="time (allocations, releases)"
-        )
-        axes.locator_params(axis="x", nbins=3)
-        axes.tick_params(labelleft=axes is row[0])
-    row[0].set_ylabel(f"live tensors ({unit})")
-    legend_below(figure, row[0])
-    peaks = "; ".join(f"{name} peaks at {format_bytes(trace.peak_bytes)}" for name, trace in traces.items() if name)
-    figure.alt = f"{title}. {peaks}".strip()
     return figure
 
 
-def plot_modules(counts: MemoryTrace, title: str | None, depth: int | None) -> Picture:
-    """A bar for each of the modules that held the most at the peak."""
-    totals = counts.by_module(depth)
-    sizes = dict(islice(totals.items(), MOST_MODULES))
-    names = [spoken(shorten_left(module, 36)) or "outside the layers" for module in sizes]
-    numbers = list(sizes.values())
-    if rest := len(totals) - len(sizes):
-        names.append(f"{rest:,} more")
-        numbers.append(counts.peak_bytes - sum(numbers))
-    title = title or f"Where the peak of {format_bytes(counts.peak_bytes)} was made, largest first"
-    left = 0.3 + 0.075 * max(map(len, names), default=0)
-    figure, (axes,) = picture(title, height=1.5 + 0.26 * len(names), left=left)
-    unit, scale = unit_for(max(numbers, default=0))
-    labels = list(map(format_bytes, numbers))
-    colours = [TAN] * len(sizes) + [GREY] * bool(rest)
-    bars = axes.barh(range(len(names)), [number / scale for number in numbers], color=colours, height=0.62)
-    axes.bar_label(bars, labels, padding=3, fontsize=9)
-    axes.set_yticks(range(len(names)), map(literal, names))
-    axes.set(xlabel=f"alive at the peak ({unit})", xlim=(0, 1.2 * max(numbers, default=1) / scale))
-    axes.invert_yaxis()
-    figure.alt += ". " + ", ".join(map(" ".join, zip(names, labels, strict=True)))
-    return figure
+def plot_modules(trace: MemoryTrace, title: str | None, depth: int | None) -> Picture:
+    """Draw a bar for each of the modules that held the most at the peak, and one for all the others."""
+    totals = trace.by_module(depth)
+    bars = [
+        Bar(spoken(shorten_left(module, 36)) or "outside the layers", size, format_bytes(size), TAN)
+        for module, size in islice(totals.items(), MOST_MODULES)
+    ]
+    if rest := list(totals.values())[MOST_MODULES:]:
+        bars.append(Bar(f"{len(rest):,} more", sum(rest), format_bytes(sum(rest)), GREY))
+    title = title or f"Where the peak of {format_bytes(trace.peak_bytes)} was made, largest first"
+    return bar_chart(title, [bar.name for bar in bars], bar_pane("", bars, "alive at the peak"))

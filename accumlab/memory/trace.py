@@ -61,7 +61,7 @@ class MemoryTrace:
     def plot(self, title: str | None = None) -> "Picture":
         from accumlab.memory.plot import plot_traces
 
-        return plot_traces({"": self}, title or f"Tensor memory peaked at {format_bytes(self.peak_bytes)}")
+        return plot_traces(title or f"Tensor memory peaked at {format_bytes(self.peak_bytes)}", {"": self})
 
     def plot_modules(self, title: str | None = None, *, depth: int | None = None) -> "Picture":
         from accumlab.memory.plot import plot_modules

@@ -13,7 +13,6 @@ from PIL import Image
 
 from accumlab import _plotting as look
 from accumlab._text import shorten
-from accumlab.memory.plot import COLOURS
 from accumlab.player.scene import ACROSS, DOWN, HEIGHT, WIDTH, Scene, look_at
 
 PAGE, GRAPH = 840, 560  # widths, in pixels
@@ -38,7 +37,7 @@ MARKS = {
     "tag": ("#CAFF70", "", look.GREY, "-"),
     "chip-0": (CHIPS[0], "", look.GREY, "-"),
     "call": (SHARE, "", look.GREY, "-"),
-    **{kind: (colour, "", colour, "-") for kind, colour in COLOURS.items()},
+    **{kind: (colour, "", colour, "-") for kind, colour in look.MEMORY_COLOURS.items()},
 }
 
 
@@ -85,7 +84,7 @@ def _draw_legend(axes: Axes, scene: Scene, top: float) -> float:
     x, top = 10.0, top + 4
     has_calls = any(stack["rows"] for frame in scene["frames"] for stack in frame["stacks"])
     calls = [("call", "#1 is what backward call 1 added to .grad")] if has_calls else []
-    for name, text in [*scene["legend"], *calls, *((kind, f"memory: {kind}") for kind in COLOURS)]:
+    for name, text in [*scene["legend"], *calls, *((kind, f"memory: {kind}") for kind in look.MEMORY_COLOURS)]:
         width = 30 + 6.2 * len(text)
         if x + width > PAGE:
             x, top = 10, top + 18
@@ -211,7 +210,7 @@ def _draw_memory(axes: Axes, scene: Scene, number: int, top: float) -> float:
     points = np.vstack([points, [number + 1, *points[-1, 1:]]])
     x = GRAPH + 270 * points[:, 0] / len(scene["frames"])
     floor = np.full(len(x), top + CURVE)
-    for kind, colour in COLOURS.items():
+    for kind, colour in look.MEMORY_COLOURS.items():
         ceiling = floor - CURVE * points[:, 1 + memory["kinds"].index(kind)] / max(1, memory["peak"])
         axes.fill_between(x, floor, ceiling, step="post", color=colour, lw=0)
         floor = ceiling

@@ -54,7 +54,7 @@ def test_a_fourth_pane_starts_a_second_row_and_a_seventh_is_refused():
 def test_numbers_that_are_not_finite_and_names_with_dollar_signs():
     values = {r"$\bad{$": math.inf, "none": math.nan, "small": 0.5}
     picture = side_by_side(r"$\bad{$", panes.bars(r"$\bad{$", values, r"$\bad{$"), curve(2, [math.nan, math.inf, 1]))
-    assert picture.png().startswith(b"\x89PNG") and "none: nan" in picture.alt and "at 2: detach inf" in picture.alt
+    assert picture.png().startswith(b"\x89PNG") and "none nan" in picture.alt and "at 2: detach inf" in picture.alt
 
 
 def test_bars_are_as_long_as_their_values():
@@ -101,3 +101,24 @@ def test_memory_draws_the_kinds_that_there_are():
         torch.ones(1000)
     assert [name for name, _, _ in panes.memory("memory", trace, top=5000).backdrop.keys] == ["other"]
     assert "peaks at 0 bytes" in side_by_side("Nothing", panes.memory("memory", nothing, top=5000)).alt
+
+
+def test_a_cut_divides_the_weights_between_two_micro_batches():
+    def weights(**options):
+        return pixels(panes.weights("weights", {"accumulate": [0.5] * 4}, [0.5] * 4, **options))
+
+    columns, bars = np.nonzero((weights() != weights(cuts=[1.5])).any((0, 2)))[0], where(weights(), look.BLUE)[1]
+    assert (columns.mean() - bars.min()) / np.ptp(bars) == pytest.approx(0.9 / 3.8, abs=0.01)
+
+
+def test_a_series_may_have_x_values_of_its_own():
+    series = {"big_batch": {8: 3.0}, "accumulate": {2: 1.0, 8: math.inf}}
+    assert panes.curves("", series, "size", "MB", at=2).alt == "MB against size, at 2: accumulate 1"
+    assert panes.curves("", series, "size", "MB").backdrop.x.ticks == (2, 8)
+
+
+def test_a_figure_that_stands_alone_has_one_scale_and_a_colour_for_each_scheme():
+    figure = course.weights("Two ways", {"first": [1, 0], "second": [0.6, 0.6]}, right=[0.2, 0.2])
+    image = np.asarray(Image.open(io.BytesIO(figure.png())).convert("RGB"))
+    tops = [where(image, colour)[0].min() for colour in (look.BLUE, look.ORANGE)]
+    assert tops[1] - tops[0] == pytest.approx(0.4 / 1.06 * figure.axes[1].bbox.height, abs=2)

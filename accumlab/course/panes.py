@@ -1,4 +1,7 @@
-"""Panes that each show why one lesson's mistake happens."""
+"""The plots that `side_by_side` puts in a row. Each takes a title, and then its data.
+
+Give a pane the same scales and names at every position of a slider. Then its axes stay still, and aren't redrawn.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,20 +13,69 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from accumlab import _plotting as look
-from accumlab.course.charts import as_array
-from accumlab.course.figure_cache import FILL, Backdrop, Pane, Scale, blocks
-from accumlab.course.panes.measures import FATES
-from accumlab.experiments.plots import colours
+from accumlab._charts import FILL, Backdrop, Pane, Scale, as_array, bar_pane, bars_of, blocks, curves, draw_cuts
+from accumlab._plotting import FLOAT16_COLOURS, colours
+from accumlab._text import format_numbers
+from accumlab.memory.plot import memory
 
+__all__ = ["arrows", "bars", "curves", "float16_range", "memory", "pairs", "spreads", "timelines", "trips", "weights"]
+
+# With these, an arrow's length is in the data's units, and its width is in pixels.
+ARROW: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "dots", "headwidth": 4}
+SMALLEST_ERROR = 1e-3  # relative; a smaller one is rounding, whose direction means nothing
+MOST_TICKS = 8  # more numbers than this touch each other on a pane's axis
 # float16 rounds what is below the first to 0, and loses digits up to the second. The third is its largest number.
 _FLOAT16 = np.log2([2.0**-25, torch.finfo(torch.float16).tiny, torch.finfo(torch.float16).max])
 _BAND = "#D9F0FA"
 
 
-def arrows(title: str, schemes: Mapping[str, Sequence[torch.Tensor]], right: torch.Tensor) -> Pane:
-    """What each micro-batch added to the gradient, tip to tail, beside the big batch's gradient `right`.
+def bars(title: str, values: Mapping[str, float], xlabel: str, least: float = 0) -> Pane:
+    """Plot a bar for each of `values`, with its number and name above it. The axis reaches at least to `least`.
 
-    They are seen in the plane of `right` and the first scheme's error, so that error is drawn at its true size.
+    >>> course.panes.bars("time", {"accumulate": 12, "big_batch": 9}, "ms").alt
+    'time, ms: accumulate 12, big_batch 9'
+    """
+    return bar_pane(title, bars_of(values), xlabel, least, names_above=True)
+
+
+def weights(
+    title: str,
+    schemes: Mapping[str, Sequence[float]],
+    right: Sequence[float],
+    top: float = 1,
+    *,
+    cuts: Sequence[float] = (),
+) -> Pane:
+    """Plot the weight that each of `schemes` gave each micro-batch as a bar, and mark the `right` weights across them.
+
+    The axis reaches to `top`. The micro-batches stand at 1, 2, …, and each of `cuts` is an upright line between them.
+
+    >>> course.panes.weights("one window", {"divide_by_n": [0.5, 0.5]}, right=[0.75, 0.25], cuts=[1.5]).alt
+    'divide_by_n: 0.5, 0.5'
+    """
+    palette = colours(schemes)
+    places, width = np.arange(1, len(right) + 1), 0.8 / max(1, len(schemes))
+
+    def draw(axes: Axes) -> None:
+        axes.set_xlim(0.4, len(right) + 0.6)
+        for number, (name, heights) in enumerate(schemes.items()):
+            blocks(axes, places - 0.4 + number * width, 0, width, as_array(heights), palette[name])
+        axes.hlines(right, places - 0.46, places + 0.46, color=look.INK, lw=2)
+        draw_cuts(axes, cuts)
+
+    keys = (*((name, colour, FILL) for name, colour in palette.items()), ("the right weight", look.INK, "-"))
+    said = ". ".join(f"{name}: {format_numbers(list(heights), 16)}" for name, heights in schemes.items())
+    return Pane(Backdrop(title, Scale("micro-batches"), Scale("weight", (0, 1.06 * top)), keys), draw, said)
+
+
+def arrows(title: str, schemes: Mapping[str, Sequence[torch.Tensor]], right: torch.Tensor) -> Pane:
+    """Plot what each micro-batch added to the gradient, tip to tail, beside the big batch's gradient `right`.
+
+    `schemes` has each scheme's additions. They are seen in the plane of `right` and the first scheme's error, so that
+    error is drawn at its true size.
+
+    >>> course.panes.arrows("one window", {"undivided": [torch.ones(2)] * 2}, right=torch.ones(2)).alt
+    'Against a right gradient of norm 1, undivided ends 1.00 away'
     """
     target = as_array(right)
     length = np.linalg.norm(target)
@@ -32,10 +84,9 @@ def arrows(title: str, schemes: Mapping[str, Sequence[torch.Tensor]], right: tor
     first = next(iter(paths.values()))
     aside = first - np.outer(first @ along, along)
     sizes = np.linalg.norm(aside, axis=1)
-    farthest = -1 if sizes[-1] > 1e-3 else sizes.argmax()  # with no error to show, the widest detour
-    points = {
-        name: path @ np.array([along, aside[farthest] / max(sizes[farthest], 1e-3)]).T for name, path in paths.items()
-    }
+    farthest = -1 if sizes[-1] > SMALLEST_ERROR else sizes.argmax()  # with no error to show, the widest detour
+    plane = np.array([along, aside[farthest] / max(sizes[farthest], SMALLEST_ERROR)])
+    points = {name: path @ plane.T for name, path in paths.items()}
     palette = colours(schemes)
 
     def draw(axes: Axes) -> None:
@@ -43,10 +94,9 @@ def arrows(title: str, schemes: Mapping[str, Sequence[torch.Tensor]], right: tor
         middle, box = (every.max(0) + every.min(0)) / 2, np.array(axes.bbox.size)
         half = 0.56 * box * max(np.ptp(every, axis=0) / box)  # one scale both ways
         axes.set(xlim=(middle[0] - half[0], middle[0] + half[0]), ylim=(middle[1] - half[1], middle[1] + half[1]))
-        style: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "dots", "headwidth": 4}
-        axes.quiver(0, 0, 1, 0, color=look.INK, width=3, **style)
+        axes.quiver(0, 0, 1, 0, color=look.INK, width=3, **ARROW)
         for name, path in points.items():
-            axes.quiver(*path[:-1].T, *np.diff(path, axis=0).T, color=palette[name], width=2, **style)
+            axes.quiver(*path[:-1].T, *np.diff(path, axis=0).T, color=palette[name], width=2, **ARROW)
 
     keys = (*((name, colour, "-") for name, colour in palette.items()), ("big_batch", look.INK, "-"))
     ends = (f"{name} ends {np.linalg.norm(path[-1] - along):.2f} away" for name, path in paths.items())
@@ -55,25 +105,33 @@ def arrows(title: str, schemes: Mapping[str, Sequence[torch.Tensor]], right: tor
 
 
 def trips(title: str, rows: Sequence[Sequence[bool]], most: int) -> Pane:
-    """Draw a row for each backward pass, with a square for each sample: did it carry a gradient, or zeros?"""
+    """Plot a row for each backward pass, with a square for each sample.
+
+    `rows` says whether each square carried a gradient, or zeros. There is room for `most` passes and samples.
+
+    >>> course.panes.trips("backward", [[True, False], [False, True]], most=2).alt
+    '4 samples go back through the network, and 2 of them carry a gradient'
+    """
     cells = np.array([(column, row, carries) for row, cells in enumerate(rows) for column, carries in enumerate(cells)])
 
     def draw(axes: Axes) -> None:
         fills = [look.INDIGO if carries else look.TAN for carries in cells[:, 2]]
         blocks(axes, cells[:, 0] - 0.43, cells[:, 1] + 0.57, 0.86, 0.86, fills)
 
-    ticks = tuple(range(1, most + 1, math.ceil(most / 8)))
-    across, down = (
-        Scale("sample", (-0.6, most - 0.4), ticks=tuple(tick - 1 for tick in ticks)),
-        Scale("backward pass", (most + 0.6, 0.4), ticks=ticks),
-    )
+    ticks = tuple(range(1, most + 1, math.ceil(most / MOST_TICKS)))
+    across = Scale("sample", (-0.6, most - 0.4), ticks=tuple(tick - 1 for tick in ticks))
+    down = Scale("backward pass", (most + 0.6, 0.4), ticks=ticks)
     keys = (("carries a gradient", look.INDIGO, FILL), ("carries zeros", look.TAN, FILL))
     said = f"{len(cells)} samples go back through the network, and {cells[:, 2].sum()} of them carry a gradient"
     return Pane(Backdrop(title, across, down, keys), draw, said)
 
 
 def float16_range(title: str, values: torch.Tensor) -> Pane:
-    """A histogram of the sizes of some numbers, coloured by what float16 does to them. Zeros are left out."""
+    """Plot a histogram of the sizes of `values`, coloured by what float16 does to them. Zeros are left out.
+
+    >>> course.panes.float16_range("gradients", torch.tensor([1e-9, 1.0])).alt
+    '50% become 0, 0% lose digits, 50% are kept, 0% overflow'
+    """
     sizes = np.abs(as_array(values)).ravel()
     edges = np.arange(-56, 33)
     powers = np.log2(sizes[sizes > 0]).clip(edges[0], edges[-1])
@@ -83,19 +141,22 @@ def float16_range(title: str, values: torch.Tensor) -> Pane:
     def draw(axes: Axes) -> None:
         axes.axvspan(_FLOAT16[0], _FLOAT16[2], color="#F0F0F0", zorder=0)
         axes.text(_FLOAT16[::2].mean(), 0.93, "float16", ha="center", size=9, transform=axes.get_xaxis_transform())
-        blocks(axes, edges[:-1], 0, 1, shares, np.array(list(FATES.values()))[fate_of_bar])
+        blocks(axes, edges[:-1], 0, 1, shares, np.array(list(FLOAT16_COLOURS.values()))[fate_of_bar])
 
     across = Scale("size of a number (log₂)", (edges[0], edges[-1]))
-    keys = tuple((fate, colour, FILL) for fate, colour in FATES.items())
-    counts = np.bincount(np.digitize(powers, _FLOAT16), minlength=len(FATES))
-    said = ", ".join(f"{count / len(powers):.0%} {fate}" for fate, count in zip(FATES, counts, strict=True))
+    keys = tuple((fate, colour, FILL) for fate, colour in FLOAT16_COLOURS.items())
+    counts = np.bincount(np.digitize(powers, _FLOAT16), minlength=len(FLOAT16_COLOURS))
+    said = ", ".join(f"{count / len(powers):.0%} {fate}" for fate, count in zip(FLOAT16_COLOURS, counts, strict=True))
     return Pane(Backdrop(title, across, Scale("share of the numbers (%)", (0, 30)), keys), draw, said)
 
 
 def spreads(title: str, values: torch.Tensor, size: int, shown: int) -> Pane:
-    """One channel's values, a row of `values` for each sample, and the statistics that normalise them.
+    """Plot one channel's values, with a row of `values` for each sample, and the statistics that normalise them.
 
     The first `shown` samples are drawn, in micro-batches of `size`. A band is a mean ± a standard deviation.
+
+    >>> course.panes.spreads("a channel", torch.tensor([1.0, 3, 5, 7]), size=2, shown=4).alt
+    "The micro-batches' means run from 2 to 6; the big batch's is 4"
     """
     rows = as_array(values).reshape(len(values), -1)
     starts = np.arange(0, shown, size)
@@ -107,9 +168,8 @@ def spreads(title: str, values: torch.Tensor, size: int, shown: int) -> Pane:
         blocks(axes, starts + 0.08, means - deviations, size - 0.16, 2 * deviations, look.ORANGE + "88")
         axes.axhline(mean, color=look.INK, lw=1)
         axes.hlines(means, starts, starts + size, color=look.RED, lw=2)
-        axes.plot(
-            np.repeat(np.arange(shown) + 0.5, rows.shape[1]), rows[:shown].ravel(), ".", color=look.INDIGO, ms=2.5
-        )
+        places = np.repeat(np.arange(shown) + 0.5, rows.shape[1])
+        axes.plot(places, rows[:shown].ravel(), ".", color=look.INDIGO, ms=2.5)
 
     keys: Any = (("big batch: mean ± std", _BAND, FILL), ("micro-batch: mean ± std", look.ORANGE + "88", FILL))
     keys += (("a value", look.INDIGO, ":"),)
@@ -119,7 +179,13 @@ def spreads(title: str, values: torch.Tensor, size: int, shown: int) -> Pane:
 
 
 def timelines(title: str, ranks: Sequence[Sequence[int]], longest: int) -> Pane:
-    """A row for each rank, with a block for each micro-batch, as long as its tokens. One all-reduce ends the window."""
+    """Plot a row for each rank, with a block for each micro-batch, and the all-reduce that ends the window.
+
+    `ranks` has the tokens of each rank's micro-batches, and the axis has room for `longest` tokens.
+
+    >>> course.panes.timelines("one window", [[10, 20], [50]], longest=80).alt
+    'Before the all-reduce, rank 0 works through 30 tokens, rank 1 works through 50 tokens'
+    """
     totals = np.array([sum(tokens) for tokens in ranks])
     rows, gap = np.arange(len(ranks)), 0.008 * longest
 
@@ -137,7 +203,11 @@ def timelines(title: str, ranks: Sequence[Sequence[int]], longest: int) -> Pane:
 
 
 def pairs(title: str, similarities: torch.Tensor, size: int) -> Pane:
-    """A square table of similarities from -1 to 1. Only the pairs within a micro-batch of `size` are in colour."""
+    """Plot a square table of `similarities` from -1 to 1. Only the pairs within a micro-batch of `size` are in colour.
+
+    >>> course.panes.pairs("similarities", torch.eye(8), size=2).alt
+    'Micro-batches of 2 compare 25.0% of the pairs'
+    """
     table = (as_array(similarities) + 1) / 2
     group = np.arange(len(table)) // size
     is_seen = group[:, None] == group

@@ -18,7 +18,7 @@ import torch
 import accumlab
 from accumlab import experiments
 from accumlab._files import write_json
-from accumlab.experiments import models, storage, tasks
+from accumlab.experiments import models, tasks
 from accumlab.experiments.fit import adamw
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -48,7 +48,7 @@ def three_loops(device):
 
 
 def rows_of(result):
-    yield "result", storage.as_document(result)
+    yield "result", result.as_document()
     yield from (("failures", row.failure) for row in result.rows if row.failure and not row.out_of_memory)
 
 
@@ -60,7 +60,7 @@ def leak(device):
         samples = torch.cuda.get_device_properties().total_memory // (40 * bytes_a_sample)
         options = {"steps": 100, "width": 256, "batch_size": samples}
     result = experiments.leak(device=device, **options)
-    yield "result", storage.as_document(result)
+    yield "result", result.as_document()
     if not any(row.failure for row in result.rows):
         yield "failures", "the leak did not run out of memory"
 

@@ -14,9 +14,9 @@ from accumlab._device import seeded
 from accumlab.experiments import data, models
 
 WIDTH = 32
-LOOKS = 1.08  # the whole data's loss is dear, so each look at it is this much later than the last
-PATIENCE = 2  # once one rate has won, the others get this many times its steps
-LONGEST = 20_000  # steps
+EVAL_SPACING = 1.08  # the whole data's loss is slow, so each is computed this many times later than the last
+SLOWEST_RATIO = 2  # once one rate has won, the others get this many times its steps
+MOST_STEPS = 20_000  # ends a race that no rate wins
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,13 @@ class Race:
 
 
 def race(kind: Any, batch_size: int, rates: Sequence[float], seeds: Sequence[int], target: float) -> Race:
-    """Each run is the lesson's own `train`. They go side by side on the CPU, as one stack of matrices.
+    """Train lesson 11's classifier with each of `rates` and `seeds`, until its loss on all digits reaches `target`.
 
-    `kind` is SGD or Adam, whose step is the rate times something that doesn't depend on the rate.
+    `kind` is the optimizer's class: SGD or Adam, whose step is the rate times something that doesn't depend on it. Each
+    step takes `batch_size` samples. The runs go side by side on the CPU, as one stack of matrices.
+
+    >>> course.race(torch.optim.SGD, 64, rates=[0.01, 0.5], seeds=[0], target=2.0).best_rate
+    0.5
     """
     return _race(kind, batch_size, tuple(rates), tuple(seeds), target)
 
@@ -61,7 +65,7 @@ def _race(kind: Any, batch_size: int, rates: tuple[float, ...], seeds: tuple[int
     looks: list[int] = []
     losses: list[Tensor] = []
     steps = torch.full((len(rates), len(seeds)), math.inf)
-    for step in range(1, LONGEST + 1):
+    for step in range(1, MOST_STEPS + 1):
         rows = torch.stack([torch.randint(len(images), (batch_size,), generator=own) for own in generators])
         rows = rows.repeat(len(rates), 1)
         gradients = torch.autograd.grad(_losses(weights, images[rows], labels[rows]).sum(), weights)
@@ -71,11 +75,11 @@ def _race(kind: Any, batch_size: int, rates: tuple[float, ...], seeds: tuple[int
             optimizer.step()
             for weight, move in zip(weights, moves, strict=True):
                 weight.addcmul_(move, scale)
-            if not looks or step >= LOOKS * looks[-1]:
+            if not looks or step >= EVAL_SPACING * looks[-1]:
                 looks.append(step)
                 losses.append(_losses(weights, images[None], labels[None]).view_as(steps))
                 steps[steps.isinf() & (losses[-1] <= target)] = step
-        if step >= PATIENCE * steps.median(1).values.min():
+        if step >= SLOWEST_RATIO * steps.median(1).values.min():
             break
     return Race(rates, torch.tensor(looks), torch.stack(losses), steps)
 
@@ -86,7 +90,7 @@ def _initial(seed: int) -> list[Tensor]:
 
 
 def _losses(weights: list[Tensor], images: Tensor, labels: Tensor) -> Tensor:
-    """Each model's mean loss. Samples go last, which is the quick way round for ten classes."""
+    """Return each model's mean loss. Samples go last, which is the quick way round for ten classes."""
     first, first_bias, second, second_bias = weights
     logits = second @ (first @ images.mT + first_bias.mT).relu() + second_bias.mT
     return F.cross_entropy(logits, labels.expand(len(logits), -1), reduction="none").mean(1)

@@ -14,7 +14,7 @@ from IPython.display import display
 
 from accumlab import _device, _text
 from accumlab._shell import after_each_cell, is_a_cell, note_missing_error
-from accumlab.experiments import Workers, data, results, storage
+from accumlab.experiments import Workers, data, results
 from accumlab.graph.render import dot_bundle
 
 
@@ -41,6 +41,9 @@ def start(needs: Sequence[str] = ()) -> torch.device:
     """Seed torch, use one thread, and return the device: a GPU that has float64, or what ACCUMLAB_DEVICE names.
 
     `needs` names the libraries that this lesson uses and a plain install lacks.
+
+    >>> device = course.start(needs=["matplotlib"])
+    torch ... on ...
     """
     if missing := [name for name in needs if importlib.util.find_spec(name) is None]:
         raise MissingLibrary(f"This lesson needs more libraries. Run this in a cell: %pip install {' '.join(missing)}")
@@ -59,7 +62,7 @@ def start(needs: Sequence[str] = ()) -> torch.device:
 
 
 def failed_claim(error: BaseException | None) -> str:
-    """What to do about an `assert` with no message, which is how a lesson holds its claims. Empty for other errors."""
+    """Return what to do about an `assert` with no message, which holds a lesson's claim. Other errors get nothing."""
     if type(error) is not AssertionError or error.args:
         return ""
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -86,7 +89,16 @@ def error_box(text: str) -> str:
 
 @contextmanager
 def raises(text: str) -> Iterator[None]:
-    """Show the error that the block is meant to raise, and carry on. If it raises none, a headless run fails."""
+    """Show the error that the block is meant to raise, and carry on. `text` must be part of its message.
+
+    If the block raises nothing, a learner gets a note, and a headless run fails.
+
+    >>> with course.raises("by zero"):
+    ...     1 / 0
+    ---> 1 / 0
+    <BLANKLINE>
+    ZeroDivisionError: division by zero
+    """
     try:
         yield
     except Exception as error:
@@ -103,20 +115,34 @@ def raises(text: str) -> Iterator[None]:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Shown:
-    """Floats are shown to three figures."""
+    """Return a table of `rows` under `header`, for a cell's last line. Floats are shown to three figures.
+
+    >>> course.table(["scheme", "error"], [["divide_by_n", 0.28431]])
+    scheme       error
+    -----------  -----
+    divide_by_n  0.284
+    """
     cells = [[f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     return Shown({"text/html": _text.html_table(header, cells), "text/plain": _text.text_table(header, cells)})
 
 
 def on_a_gpu(experiment: str) -> Any:
-    """Plot an experiment from the stored run of benchmarks/gpu.py, or say that there is none."""
+    """Plot the `experiment` "sweep" or "leak" from the stored run of benchmarks/gpu.py, or say that there is none.
+
+    >>> shown = course.on_a_gpu("leak")  # as a cell's last line, it shows
+    """
     run = data.gpu_run()
     if not run or "result" not in run["parts"].get(experiment, {}):
         note = "This has not been measured on a GPU yet. On a machine with one, `python benchmarks/gpu.py` does that."
         return Shown({"text/plain": note})
-    return storage.from_document(run["parts"][experiment]["result"], results.KINDS).plot(f"Measured on {run['device']}")
+    return results.from_document(run["parts"][experiment]["result"]).plot(f"Measured on {run['device']}")
 
 
 def show_dot(dot: Any, alt: str = "An autograd graph, drawn by torchviz") -> Shown:
-    """Show what `torchviz.make_dot` returned, with no Graphviz program installed."""
+    """Show the `dot` that `torchviz.make_dot` returned, with no Graphviz program installed. `alt` describes it.
+
+    >>> import torchviz
+    >>> course.show_dot(torchviz.make_dot(torch.ones(1, requires_grad=True).exp()), "The graph of exp")
+    The graph of exp
+    """
     return Shown(*dot_bundle(dot.source, alt))

@@ -10,7 +10,7 @@ import torch
 
 
 def silence() -> None:
-    """The frameworks' tips on loaders and loggers would bury a lesson's results. Errors still show."""
+    """Turn off the frameworks' tips on loaders and loggers, which would bury a lesson's results. Errors still show."""
     import lightning  # noqa: F401 (it sets its own log level as it loads)
     import transformers
 
@@ -22,7 +22,15 @@ def silence() -> None:
 
 
 def run_trainer(kind: Any, model: Any, device: torch.device, settings: dict[str, Any], **options: Any) -> Any:
-    """Train with `kind(model, TrainingArguments(**settings), **options)` on one device, and return that Trainer."""
+    """Train with `kind(model, TrainingArguments(**settings), **options)` on `device` alone, and return that Trainer.
+
+    >>> from transformers import GPT2Config, GPT2LMHeadModel, Trainer
+    >>> model = GPT2LMHeadModel(GPT2Config(n_embd=4, n_head=1, n_layer=1))
+    >>> samples = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+    >>> trainer = frameworks.run_trainer(Trainer, model, torch.device("cpu"), {"max_steps": 2}, train_dataset=samples)
+    >>> trainer.state.global_step
+    2
+    """
     import transformers
 
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}

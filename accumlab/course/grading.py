@@ -55,7 +55,16 @@ def _as_html(text: str) -> str:
 
 
 def grade(exercise: str, answer: Any) -> Grade:
-    """Never raises for a wrong answer. None, or a function that raises NotImplementedError, counts as untouched."""
+    """Run `answer` on the inputs of the `exercise` with that name, and say how it did. A wrong answer never raises.
+
+    None, or a function that raises NotImplementedError, counts as untouched.
+
+    >>> course.grade("01-silent", 2)
+    Not yet.
+    Expected: a larger number
+    Got: 2
+    Seen: That is x.grad after one backward, and .grad adds up.
+    """
     if exercise not in EXERCISES:
         raise ValueError(f"unknown exercise {exercise!r}; choose from {', '.join(EXERCISES)}")
     if answer is None:

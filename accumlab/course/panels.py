@@ -5,7 +5,6 @@ Not `interact`: that swallows exceptions, so a broken slider would pass a headle
 
 import html
 import inspect
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from accumlab._shell import shell
 from accumlab.course.display import error_box, failed_claim
 from accumlab.course.figure_cache import Drawn
 
+MOST_BUTTONS, MOST_BUTTON_LETTERS = 4, 50  # that fit in one row; more choices go into a dropdown
 _FOR_SCREEN_READERS = "position:absolute;width:1px;height:1px;overflow:hidden;clip-path:inset(50%)"
 # A widget's layout has no opacity, so dimming takes a class. It waits a little, so that quick redraws don't flicker.
 _STALE = "accumlab-stale"
@@ -55,7 +55,7 @@ class Panel:
         Panel.every.add(self)
 
     def picture(self, **values: Any) -> Picture | Drawn:
-        """What the panel would show with these controls moved: it has `png()` and `alt`. No widget changes."""
+        """Return the picture for these controls' `values`, which has `png()` and `alt`. No widget changes."""
         return self.draw(**{name: control.value for name, control in self.controls.items()} | values)
 
     def _position(self) -> tuple[int, ...]:
@@ -87,16 +87,13 @@ class Panel:
             self.error = failed_claim(error) or _explained(error)
         self.message.value = error_box(self.error) if self.error else ""
 
-    def sweep(self) -> list[tuple[bool, float]]:
-        """Move each control to both ends and back; raise if a redraw fails. Returns (was it new, seconds) for each."""
-        moves = []
+    def sweep(self) -> int:
+        """Move each control to both ends and back, and return the number of moves. Raise if a redraw fails."""
+        moves = 0
         for name, control in self.controls.items():
             for value in (self.options[name][0], self.options[name][-1], control.value):
-                if value != control.value:
-                    known, start = dict(self._seen), time.perf_counter()
-                    control.value = value
-                    is_new = self._seen.get(self._position()) is not known.get(self._position())
-                    moves.append((is_new, time.perf_counter() - start))
+                moves += value != control.value
+                control.value = value
                 if self.error:
                     raise RuntimeError(f"the panel failed at {name}={value!r}: {self.error}")
         return moves
@@ -121,7 +118,7 @@ def _control(name: str, values: list[Any], value: Any) -> Any:
     layout = {"width": "auto", "max_width": "520px"}  # a narrow window shortens the track, not the value
     if values == [False, True] and isinstance(values[0], bool):
         return widgets.Checkbox(**common, style=style, layout=layout)
-    if isinstance(values[0], str) and (len(values) > 4 or len("".join(values)) > 50):  # too wide for a row of buttons
+    if isinstance(values[0], str) and (len(values) > MOST_BUTTONS or len("".join(values)) > MOST_BUTTON_LETTERS):
         return widgets.Dropdown(**common, options=values, style=style, layout=layout)
     if isinstance(values[0], str):
         return widgets.ToggleButtons(**common, options=values, style={**style, "button_width": "auto"})
@@ -130,5 +127,13 @@ def _control(name: str, values: list[Any], value: Any) -> Any:
 
 
 def panel(draw: Callable[..., Picture | Drawn], **options: Sequence[Any]) -> Panel:
-    """A control for each keyword, over its list of values, starting at `draw`'s default for it."""
+    """Return a control for each of `options`, over its list of values, above the picture that `draw` returns.
+
+    `draw` gets each control's value by its name. A control starts at `draw`'s default for it.
+
+    >>> panel = course.panel(lambda size=2: course.bars("Samples", {"count": {"batch": size}}), size=[1, 2, 4])
+    >>> panel.controls["size"].value = 4
+    >>> panel.alt
+    'Samples. count: batch 4'
+    """
     return Panel(draw, options)

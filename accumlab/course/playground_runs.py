@@ -1,6 +1,6 @@
 """Run one scheme on a task, as the playground's controls ask: one window in detail, and then a short training."""
 
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, cycle, islice
@@ -14,8 +14,9 @@ from accumlab.experiments import Row, Task, compare, schemes
 from accumlab.experiments.bench import Bench
 from accumlab.memory import MemoryTrace
 
-STEPS = 20
-JUDGED = 32  # the loss is followed on this many samples
+STEPS = 20  # enough for wrong schemes to drift away, and few enough to run at every move
+REPEATS = 2  # of a timing, because the first run may be slow to start
+EVAL_SAMPLES = 32  # the loss is followed on this many samples
 OPTIMIZERS: dict[str, Callable[[Iterable[torch.Tensor]], torch.optim.Optimizer]] = {
     "SGD, lr=0.5": partial(torch.optim.SGD, lr=0.5),
     "SGD, lr=0.05": partial(torch.optim.SGD, lr=0.05),
@@ -25,7 +26,7 @@ OPTIMIZERS: dict[str, Callable[[Iterable[torch.Tensor]], torch.optim.Optimizer]]
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowResult:
     """What a scheme did with the first window. `shares` are the right weights, and `trace` is None if it failed."""
 
     row: Row
@@ -34,7 +35,7 @@ class Window:
 
 
 def split(batch_size: int, micro_batch_size: int, raggedness: float) -> tuple[int, ...]:
-    """The micro-batches' sizes. Every second one hands the share `raggedness` of its samples to the one before it."""
+    """Return the micro-batches' sizes. Every second one hands a share `raggedness` of itself to the one before it."""
     sizes = [min(micro_batch_size, batch_size - start) for start in range(0, batch_size, micro_batch_size)]
     for place in range(1, len(sizes), 2):
         moved = min(int(raggedness * sizes[place]), sizes[place] - 1)
@@ -43,40 +44,32 @@ def split(batch_size: int, micro_batch_size: int, raggedness: float) -> tuple[in
     return tuple(sizes)
 
 
-def first_window(task: Task, scheme: str | Scheme, sizes: tuple[int, ...], device: torch.device) -> Window:
+def first_window(task: Task, scheme: str | Scheme, sizes: tuple[int, ...], device: torch.device) -> WindowResult:
     grouped = _in_groups(task, sizes)
-    result = compare(
-        grouped,
-        [scheme],
-        batch_size=len(sizes),
-        micro_batch_size=1,
-        device=device,
-        measure=["weights", "time"],
-        repeats=2,
-    )
-    (row,) = result.rows
-    bench = Bench(grouped, len(sizes), device, None, None)
+    options: dict[str, Any] = {"device": device, "measure": ["weights", "time"], "repeats": REPEATS}
+    (row,) = compare(grouped, [scheme], batch_size=len(sizes), micro_batch_size=1, **options).rows
+    bench = Bench(grouped, len(sizes), device)
     counts = [float(task.count(batch)) for batch in bench.window(1)]
     ((_, function),) = schemes.choose([scheme], task)
     trace = None if row.failure else bench.memory(function, len(sizes) if function is schemes.big_batch else 1)
-    return Window(row, tuple(count / sum(counts) for count in counts), trace)
+    return WindowResult(row, tuple(count / sum(counts) for count in counts), trace)
 
 
 def training(
     task: Task, scheme: str | Scheme, sizes: tuple[int, ...], optimizer_name: str, device: torch.device
 ) -> list[float]:
-    """The loss before the first step and after each one, in eval mode, on the task's first samples."""
+    """Return the loss before the first step and after each one, in eval mode, on the task's first samples."""
     ((_, function),) = schemes.choose([scheme], task)
     sizes = (sum(sizes),) if function is schemes.big_batch else sizes
-    bench = Bench(_in_groups(task, (JUDGED, *sizes * STEPS)), 1 + len(sizes) * STEPS, device, None, None)
-    judged, *batches = bench.window(1)
+    bench = Bench(_in_groups(task, (EVAL_SAMPLES, *sizes * STEPS)), 1 + len(sizes) * STEPS, device)
+    eval_batch, *batches = bench.window(1)
     model = bench.model()
     optimizer = OPTIMIZERS[optimizer_name](model.parameters())
     modes = [(module, module.training) for module in model.modules()]
 
     @torch.no_grad()
     def loss() -> float:
-        value = float(task.loss_fn(model.eval(), judged))
+        value = float(task.loss_fn(model.eval(), eval_batch))
         for module, mode in modes:  # the task's own model may have frozen layers
             module.training = mode
         return value
@@ -92,15 +85,9 @@ def training(
 
 
 def _in_groups(task: Task, sizes: tuple[int, ...]) -> Task:
-    """A task whose every "sample" is one micro-batch, which is how micro-batches of unequal size get into `compare`."""
-    stream = cycle(_first(task.samples, sum(sizes)))
+    """Return a task whose every "sample" is one micro-batch. That is how unequal sizes get into `compare`."""
+    if not (samples := task.first_samples(sum(sizes))):
+        raise ValueError("the task has no samples; give it a list or a Dataset, which can be read more than once")
+    stream = cycle(samples)
     groups = [list(islice(stream, size)) for size in sizes]
     return replace(task, samples=groups, collate=lambda some: task.collate(list(chain(*some))))
-
-
-def _first(samples: Any, most: int) -> list[Any]:
-    with _device.seeded(0):  # a Dataset may augment at random
-        found = list(islice(samples, min(most, len(samples)) if isinstance(samples, Sized) else most))
-    if not found:
-        raise ValueError("the task has no samples; give it a list or a Dataset, which can be read more than once")
-    return found

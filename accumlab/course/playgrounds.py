@@ -17,6 +17,7 @@ from accumlab._training import Batch, Scheme
 from accumlab.course import panes, playground_runs
 from accumlab.course.figure_cache import Drawn, side_by_side
 from accumlab.course.panels import Panel
+from accumlab.course.playground_runs import WindowResult
 from accumlab.experiments import Task, schemes, tasks
 
 _SOURCE = (
@@ -52,16 +53,15 @@ class Playground(Panel):
             "second": list(self.schemes),
             "optimizer": list(playground_runs.OPTIMIZERS),
         }
-        super().__init__(
-            functools.partial(self._draw, task=[*own_tasks, "Hamlet"][0], first=first, second=second), options
-        )
+        draw = functools.partial(self._draw, task=[*own_tasks, "Hamlet"][0], first=first, second=second)
+        super().__init__(draw, options)
         for control in self.controls.values():  # in two columns, so that they and the picture fit on one screen
             control.layout.width = "400px"
         columns = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap", "max_width": "840px"})
         self.widget.children = (columns, *self.widget.children[len(self.controls) :], self.source)
 
-    def _run(self, trial: Callable[..., Any], task: str, scheme: str, *settings: Any, device: torch.device) -> Any:
-        return trial(self.tasks[task], self.schemes[scheme], *settings, device)
+    def _run(self, run: Callable[..., Any], task: str, scheme: str, *settings: Any, device: torch.device) -> Any:
+        return run(self.tasks[task], self.schemes[scheme], *settings, device)
 
     def _forget(self) -> None:
         super()._forget()
@@ -114,13 +114,12 @@ class Playground(Panel):
         return _picture(title, windows, big, losses)
 
 
-def _picture(
-    title: str, windows: dict[str, playground_runs.Window], big: playground_runs.Window, losses: dict[str, list[float]]
-) -> Drawn:
+def _picture(title: str, windows: dict[str, WindowResult], big: WindowResult, losses: dict[str, list[float]]) -> Drawn:
     rows = {name: window.row for name, window in windows.items()}
     shares = next(iter(windows.values())).shares
     weights = {name: row.weights for name, row in rows.items() if row.weights}
     highest = max([*shares, *(max(found) for found in weights.values())])
+    ceiling = next((top for top in (0.25, 0.5, 1) if highest <= top), highest)  # so that the axis seldom moves
     traces = {name: window.trace for name, window in windows.items() if window.trace}
     limit = big.trace.peak_bytes if big.trace else 0
     top = max(1.25 * limit, *(trace.peak_bytes for trace in traces.values()))
@@ -129,12 +128,7 @@ def _picture(
     span = (min(0, *losses["big_batch"]), start + 0.5 * abs(start) or 1)
     return side_by_side(
         title,
-        panes.weights(
-            "weights on the losses",
-            weights,
-            shares,
-            top=next((top for top in (0.25, 0.5, 1) if highest <= top), highest),
-        ),
+        panes.weights("weights on the losses", weights, shares, top=ceiling),
         panes.bars("gradient error", {name: row.error or 0 for name, row in rows.items()}, "relative", least=1),
         panes.curves("training", losses, "optimizer step", "loss", x=range(playground_runs.STEPS + 1), ylim=span),
         *(panes.memory(name, trace, top, limit=limit, limit_name="big_batch's peak") for name, trace in traces.items()),
@@ -151,7 +145,7 @@ def _dice(predicted: Tensor, true: Tensor) -> Tensor:
 
 
 def _bundled_tasks() -> dict[str, Task]:
-    """Small ones, because every move trains them."""
+    """Return the tasks to choose from. They are small, because every move trains them."""
     nuclei = tasks.nuclei(width=8, size=16)
     return {
         "digits": tasks.digits(),
@@ -165,7 +159,13 @@ def _bundled_tasks() -> dict[str, Task]:
 
 
 def playground(*own: Scheme | Task, device: str | torch.device = "auto") -> Playground:
-    """Two schemes side by side. Any schemes and Tasks of your own are added to the choices, and chosen."""
+    """Return a panel that runs two schemes side by side, on `device`.
+
+    `own` are schemes and Tasks of your own, which are added to the choices, and chosen.
+
+    >>> course.playground(tasks.digits(width=8), device="cpu").controls["task"].value
+    'digits'
+    """
     for item in own:
         if isinstance(item, nn.Module) or not (callable(item) or isinstance(item, Task)):
             raise TypeError(

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -16,13 +15,14 @@ from accumlab._nodes import is_leaf, walk
 from accumlab._torch_private import map_leaves
 from accumlab._training import Batch, Scheme, scalar
 from accumlab.exact.window import BatchSnapshot, identical
-from accumlab.experiments.gradients import gradient_of
+from accumlab.experiments.gradients import gradient_of, trained_parameters
 from accumlab.experiments.tasks import Task
 from accumlab.memory import MemoryTrace, track_memory
 
 PRECISIONS = ("float64", "float32", "bfloat16", "float16")
 FLOAT16_SCALE = 1024.0  # against underflow; every figure is a ratio of gradients, so it cancels
 COLLATE_SEED = 1000  # so that collate and dropout don't draw the same numbers
+LONGEST_TIMING = 2  # seconds; a scheme that has taken this long is timed well enough without more repeats
 T = TypeVar("T")
 
 
@@ -34,15 +34,13 @@ class Bench:
         task: Task,
         batch_size: int,
         device: str | torch.device,
-        precision: str | None,
-        limit: float | None,
+        precision: str | None = None,
+        limit: float | None = None,
         dropout: bool = True,
     ) -> None:
         if precision not in (None, *PRECISIONS):
             raise ValueError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
-        trained = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
-        if not trained:
-            raise ValueError("the model has no parameter that requires grad; unfreeze at least one")
+        trained = trained_parameters(task.model)
         self.precision = precision or str(trained[0].dtype).removeprefix("torch.")
         self.dtype = None if precision is None else torch.float64 if precision == "float64" else torch.float32
         self.autocast = getattr(torch, precision) if precision in ("bfloat16", "float16") else None
@@ -50,7 +48,9 @@ class Bench:
         self.parameters = sum(parameter.numel() for parameter in trained)
         self.limit, self.dropout = limit, dropout
         self.rates_switched_off: set[float] = set()
-        self.samples = _first(task.samples, batch_size)
+        self.samples = task.first_samples(batch_size)
+        if (found := len(self.samples)) < batch_size:
+            raise ValueError(f"batch_size={batch_size} is more than the task's {found} samples; pass at most that many")
         self.task = replace(
             task,
             loss_fn=self._in_precision(task.loss_fn, scaled=True),
@@ -77,8 +77,8 @@ class Bench:
             return [map_leaves(self._place, self.task.collate(group)) for group in groups]
 
     def collates_at_random(self, size: int) -> bool:
-        """By its results, because it may have a generator of its own."""
-        first, second = (_tensors_in(self.window(size, seed)) for seed in (0, 1))
+        """Return whether two seeds give different batches. `collate` may have a generator of its own."""
+        first, second = ([array for array, _ in BatchSnapshot(self.window(size, seed)).arrays] for seed in (0, 1))
         return len(first) != len(second) or not all(map(identical, first, second))
 
     def model(self) -> nn.Module:
@@ -100,7 +100,7 @@ class Bench:
             yield
 
     def require_own_gradient(self, size: int) -> None:
-        """A loss_fn that closes over the user's model would train that one and leave the copy untouched."""
+        """Refuse a loss_fn that closes over the user's model: it would train that one, and not the copy."""
         originals = {id(parameter) for parameter in self.task.model.parameters()}
         with _device.seeded(0, self.device):
             loss = scalar(self.task.loss_fn(self.model(), self.window(size)[0]))
@@ -108,7 +108,7 @@ class Bench:
             raise no_gradient()
 
     def gradient(self, scheme: Scheme, size: int, seed: int = 0) -> tuple[Tensor, bool]:
-        """The scheme's gradient, and whether it drew random numbers."""
+        """Return the scheme's gradient, and whether it drew random numbers."""
         model, window = self.model(), self.window(size, seed)
         with _device.seeded(seed, self.device), self._without_noise(model):
             before = _device.RandomState([self.device])
@@ -117,7 +117,7 @@ class Bench:
             return gradient_of(model), before.has_moved()
 
     def own_gradients(self, size: int) -> list[Tensor]:
-        """Each micro-batch's gradient alone, with the random numbers that a scheme's pass would give it."""
+        """Return each micro-batch's gradient alone, with the random numbers that a scheme's pass would give it."""
         model, gradients = self.model(), []
         window = self.window(size)
         with _device.seeded(0, self.device), self._without_noise(model):
@@ -135,11 +135,11 @@ class Bench:
         return trace
 
     def seconds(self, scheme: Scheme, size: int, repeats: int) -> float:
-        """The quickest of a few runs: other work on the machine only ever adds time."""
+        """Return the time of the quickest of a few runs, because other work on the machine only ever adds time."""
         model, window = self.model(), self.window(size)
         times: list[float] = []
         with _device.seeded(0, self.device):
-            while len(times) < repeats and sum(times) < 2:
+            while len(times) < repeats and sum(times) < LONGEST_TIMING:
                 model.zero_grad()
                 start = _device.clock(self.device)
                 scheme(model, self.task.loss_fn, window, self.task.count)
@@ -147,6 +147,7 @@ class Bench:
         return min(times)
 
     def if_it_fits(self, work: Callable[[], T]) -> T | None:
+        """Return what `work` returns, or None if it runs out of memory."""
         try:
             return work()
         except Exception as error:
@@ -165,19 +166,3 @@ def no_gradient() -> ValueError:
         "the copy of the model got no gradient, or the original would have got some: loss_fn(model, batch) must "
         "compute its loss from the `model` that it is given, without detaching it"
     )
-
-
-def _tensors_in(window: list[Batch]) -> list[Any]:
-    return [array for array, _ in BatchSnapshot(window).arrays]
-
-
-def _first(samples: Any, size: int) -> list[Any]:
-    indexed = hasattr(samples, "__len__") and not isinstance(samples, torch.utils.data.IterableDataset)
-    with _device.seeded(0):  # a Dataset may augment at random
-        if indexed and hasattr(samples, "__getitem__"):
-            found = [samples[index] for index in range(min(size, len(samples)))]
-        else:
-            found = list(islice(samples, size))
-    if len(found) < size:
-        raise ValueError(f"batch_size={size} is more than the task's {len(found)} samples; pass at most that many")
-    return found

@@ -39,26 +39,20 @@ def compare(
 ) -> Comparison:
     """Measure schemes against the big batch, on the task's first `batch_size` samples, `micro_batch_size` at a time.
 
-    Each scheme runs on its own copy of the model. `precision` casts to float64 or float32, or autocasts to bfloat16
-    or float16; `limit` is a memory limit in bytes. The error is always measured, and `measure` picks what else.
-    Dropout is off while errors are measured, because its noise would hide them; `dropout=True` leaves it on.
+    `task` is a `Task` or a bundled task's name. `schemes` is a list of names and functions, or a dict that names them,
+    and by default has all the bundled ones that apply. Each runs on its own copy of the model, on `device`.
+    `precision` casts to float64 or float32, or autocasts to bfloat16 or float16. `limit` is a memory limit in bytes.
+
+    The error is always measured, and `measure` picks among "weights", "memory" and "time". A time is the quickest of
+    `repeats` runs. Dropout is off while errors are measured, because its noise would hide them, unless `dropout=True`.
 
     >>> result = accumlab.compare("digits", ["undivided"], batch_size=32, micro_batch_size=8)
     >>> round(result["undivided"].error, 2)  # four times too large
     3.0
     """
-    return sweep(
-        task,
-        schemes,
-        batch_size=batch_size,
-        micro_batch_sizes=[micro_batch_size],
-        device=device,
-        precision=precision,
-        limit=limit,
-        measure=measure,
-        repeats=repeats,
-        dropout=dropout,
-    )
+    how: dict[str, Any] = {"device": device, "precision": precision, "limit": limit, "dropout": dropout}
+    sizes = [micro_batch_size]
+    return sweep(task, schemes, batch_size=batch_size, micro_batch_sizes=sizes, measure=measure, repeats=repeats, **how)
 
 
 def sweep(
@@ -75,9 +69,18 @@ def sweep(
     dropout: bool = False,
     progress: Progress | None = None,
 ) -> Comparison:
-    """`compare` at several micro-batch sizes. `progress(done, total, what)` is called before each row."""
-    sizes, limit = _checked_sizes(batch_size, micro_batch_sizes, measure, repeats), plain_limit(limit)
-    batch_size = int(batch_size)
+    """Run `compare`, whose arguments these are, at each of `micro_batch_sizes`.
+
+    `progress(done, total, what)` is called before each row.
+
+    >>> result = experiments.sweep("digits", ["accumulate"], batch_size=8, micro_batch_sizes=[2, 4], measure=[])
+    >>> [row.micro_batch_size for row in result.rows]
+    [2, 4]
+    """
+    batch_size, repeats = whole_number("batch_size", batch_size), whole_number("repeats", repeats)
+    sizes, limit = _checked_sizes(batch_size, micro_batch_sizes), plain_limit(limit)
+    if not set(measure) <= set(MEASURES):
+        raise ValueError(f"measure={measure!r} is not known; pass a list with any of {', '.join(MEASURES)}")
     if not isinstance(task, Task | str):
         raise TypeError(f"task must be a Task or a bundled task's name, not a {type(task).__name__}")
     task = tasks.bundled(task, batch_size) if isinstance(task, str) else task
@@ -110,13 +113,12 @@ def sweep(
         "limit": limit,
         **({"dropout": False} if bench.rates_switched_off else {}),
     }
-    return Comparison(
-        tuple(rows), _device.describe(bench.device), versions(), settings, reference.name, reference.noise_floor
-    )
+    where = _device.describe(bench.device)
+    return Comparison(tuple(rows), where, versions(), settings, reference.name, reference.noise_floor)
 
 
 def plain_limit(limit: Any) -> float | None:
-    """As one of Python's own numbers, which JSON can take."""
+    """Return a memory limit as one of Python's own numbers, which JSON can take."""
     if limit is None:
         return None
     if not isinstance(limit, Real) or not float(limit) >= 0:
@@ -124,23 +126,25 @@ def plain_limit(limit: Any) -> float | None:
     return int(limit) if isinstance(limit, Integral) else float(limit)
 
 
-def _checked_sizes(batch_size: int, given: Any, measure: Collection[str], repeats: int) -> list[int]:
+def whole_number(name: str, value: Any) -> int:
+    """Return the argument called `name` as Python's own int, or refuse it if it is not 1 or more."""
+    if not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name}={value!r} is not possible; pass a whole number, 1 or more")
+    return int(value)
+
+
+def _checked_sizes(batch_size: int, given: Any) -> list[int]:
     sizes = given.tolist() if hasattr(given, "tolist") else given  # an array or a tensor
     if not isinstance(sizes, Iterable):
         raise ValueError(f"micro_batch_sizes={given!r} is not a list; pass sizes such as [1, 4, 16]")
-    sizes = list(sizes)
+    sizes = list(dict.fromkeys(whole_number("micro_batch_size", size) for size in sizes))
     if not sizes:
         raise ValueError("micro_batch_sizes is empty; pass at least one size")
-    for name, value in [("batch_size", batch_size), ("repeats", repeats), *(("micro_batch_size", s) for s in sizes)]:
-        if not isinstance(value, Integral) or value < 1:
-            raise ValueError(f"{name}={value!r} is not possible; pass a whole number, 1 or more")
     if max(sizes) > batch_size:
         raise ValueError(
             f"micro_batch_size={max(sizes)} is larger than batch_size={batch_size}; pass a value from 1 to {batch_size}"
         )
-    if not set(measure) <= set(MEASURES):
-        raise ValueError(f"measure={measure!r} is not known; pass a list with any of {', '.join(MEASURES)}")
-    return list(dict.fromkeys(map(int, sizes)))
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -151,7 +155,7 @@ class _Reference:
 
 
 def _reference(bench: Bench, batch_size: int, smallest: int) -> _Reference:
-    """The big batch's gradient or, if that doesn't fit, the exact scheme's at a size that does."""
+    """Return the big batch's gradient or, if that doesn't fit, the exact scheme's at a size that does."""
     known = bundled_schemes.available(bench.task)
     exact = next(name for name in ("gradient_cache", "exact_batchnorm", "accumulate") if name in known)
     halves = [smallest >> shift for shift in range(smallest.bit_length())]
@@ -190,14 +194,13 @@ def _measure(
     measure: Collection[str],
     repeats: int,
 ) -> Row:
-    """Separate passes, because counting memory slows a run and holding gradients takes memory."""
+    """Fill in the row, in separate passes: counting memory slows a run, and holding gradients takes memory."""
     size = row.micro_batch_size
     try:
         gradient, _ = bench.gradient(scheme, size)
         weights = fit_weights(gradient, parts) if parts else None
-        done = replace(
-            row, error=gradient_error(gradient, reference), cosine=cosine(gradient, reference), weights=weights
-        )
+        distance = gradient_error(gradient, reference)
+        done = replace(row, error=distance, cosine=cosine(gradient, reference), weights=weights)
         if "memory" in measure:
             trace = bench.memory(scheme, size)
             done = replace(done, peak_bytes=trace.peak_bytes, allocator_peak_bytes=trace.allocator_peak_bytes)

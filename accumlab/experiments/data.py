@@ -5,6 +5,7 @@ import runpy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -24,29 +25,45 @@ def _shuffled(size: int) -> Tensor:
 
 
 def digits() -> tuple[Tensor, Tensor]:
-    """Images [1797, 64] with values from 0 to 1, and labels [1797], in a fixed shuffled order."""
+    """Return images of 8 × 8 values from 0 to 1, and their labels, in a fixed shuffled order.
+
+    >>> images, labels = data.digits()
+    >>> images.shape, labels.shape
+    (torch.Size([1797, 64]), torch.Size([1797]))
+    """
     table = torch.tensor([[int(value) for value in line.split(",")] for line in _lines("digits.csv")[1:]])
     table = table[_shuffled(len(table))]
     return table[:, 1:] / 16, table[:, 0].clone()
 
 
 def speeches(longest: int = 128) -> list[Tensor]:
-    """Hamlet's 1,136 speeches as ASCII codes, each cut to give at most `longest` predictions."""
-    return [
-        torch.tensor(list(line.encode("ascii", "replace")[: longest + 1])) for line in _lines("hamlet_speeches.txt")
-    ]
+    """Return Hamlet's 1,136 speeches as ASCII codes, each cut to give at most `longest` predictions.
+
+    >>> max(len(speech) for speech in data.speeches(longest=20))
+    21
+    """
+    lines = _lines("hamlet_speeches.txt")
+    return [torch.tensor(list(line.encode("ascii", "replace")[: longest + 1])) for line in lines]
 
 
 def pad_speeches(batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Inputs and next-character labels, both [speeches, longest]. Padding is labelled -100."""
+    """Return the inputs and the next-character labels for a `batch` of speeches. Padding is labelled -100.
+
+    >>> inputs, labels = data.pad_speeches([torch.tensor([1, 2, 3]), torch.tensor([4, 5])])
+    >>> inputs.tolist(), labels.tolist()
+    ([[1, 2], [4, 0]], [[2, 3], [5, -100]])
+    """
     inputs = pad_sequence([speech[:-1] for speech in batch], batch_first=True)
     return inputs, pad_sequence([speech[1:] for speech in batch], batch_first=True, padding_value=IGNORE)
 
 
 def nuclei(size: int = 32) -> tuple[Tensor, Tensor]:
-    """The microscope image as patches [n, 1, size, size] with values from 0 to 1, and their masks, shuffled once."""
-    import numpy as np
+    """Return the microscope image as patches of `size` pixels a side, and their masks, in a fixed shuffled order.
 
+    >>> patches, masks = data.nuclei(size=32)  # the values of both run from 0 to 1
+    >>> patches.shape
+    torch.Size([256, 1, 32, 32])
+    """
     with np.load(bundled("data") / "nuclei.npz") as stored:
         image, mask = torch.tensor(stored["image"].astype("float32")), torch.tensor(stored["labels"] > 0).float()
     if not 1 <= size <= len(image):
@@ -58,31 +75,38 @@ def nuclei(size: int = 32) -> tuple[Tensor, Tensor]:
 
 
 def co2() -> Tensor:
-    """Weekly CO₂ in parts per million [2284]. Blank weeks are filled by straight lines."""
-    import numpy as np
+    """Return weekly CO₂ in parts per million. Blank weeks are filled by straight lines.
 
+    >>> data.co2().shape
+    torch.Size([2284])
+    """
     readings = [line.partition(",")[2] for line in _lines("co2.csv")[1:]]
     known = [week for week, reading in enumerate(readings) if reading]
     return torch.tensor(np.interp(range(len(readings)), known, [float(readings[week]) for week in known])).float()
 
 
 def peer_benchmark() -> dict[str, Any]:
-    """The stored run of benchmarks/peers.py: `milliseconds`, `versions`, `device`, and `errors` by situation and loop.
+    """Return the stored run of benchmarks/peers.py. Its `errors` are by situation and loop, and None if not run.
 
-    None stands for a loop that was not run.
+    >>> {"errors", "milliseconds", "versions", "device"} <= data.peer_benchmark().keys()
+    True
     """
     return json.loads((bundled("data") / "runs" / "peers.json").read_bytes())
 
 
 def gpu_run() -> dict[str, Any] | None:
-    """The stored run of benchmarks/gpu.py, or None if there is none that was measured on a GPU."""
+    """Return the stored run of benchmarks/gpu.py, or None if there is none that was measured on a GPU."""
     path = bundled("data") / "runs" / "gpu.json"
     run = json.loads(path.read_bytes()) if path.exists() else None
     return run if run and run["device"].startswith("cuda") else None
 
 
 def batch_size_sweep(rerun_on: torch.device | None = None) -> dict[str, Any]:
-    """The stored run of data/runs/batch_sizes.py, or a new one on a device. Nothing is overwritten."""
+    """Return the stored run of data/runs/batch_sizes.py, or a new run on the device `rerun_on`, which isn't saved.
+
+    >>> data.batch_size_sweep()["sizes"]
+    [1, 4, 16, 64, 256]
+    """
     script = bundled("data") / "runs" / "batch_sizes.py"
     if rerun_on is None:
         return json.loads(script.with_suffix(".json").read_bytes())

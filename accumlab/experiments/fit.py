@@ -14,8 +14,8 @@ from accumlab._text import format_bytes, text_table
 from accumlab._torch_private import map_leaves
 from accumlab._training import Batch, LossFn
 from accumlab.experiments import models, pretrained, tasks
-from accumlab.experiments.kernels import as_on
-from accumlab.experiments.meta import KnownValues, meta_copy
+from accumlab.experiments.gradients import trained_parameters
+from accumlab.experiments.meta import KnownValues, as_on, meta_copy
 from accumlab.memory import track_memory
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
@@ -38,12 +38,13 @@ class Forecast:
     _per_sample: Tensor = field(compare=False)
 
     def peak_bytes(self, micro_batch_size: int) -> int:
+        """Return the most bytes that are alive at once, in a step with micro-batches of that size."""
         if micro_batch_size < 1:
             raise ValueError(f"micro_batch_size={micro_batch_size} is not possible; pass 1 or more")
         return int((self._fixed + self._per_sample * micro_batch_size).max())
 
     def parts(self, micro_batch_size: int) -> dict[str, int]:
-        """The peak, split up. The last part also holds the temporaries of backward and of the optimizer."""
+        """Return the peak's parts. The last also holds the temporaries of backward and of the optimizer."""
         parts = {
             "weights": self.weight_bytes,
             "gradients": self.gradient_bytes,
@@ -52,7 +53,7 @@ class Forecast:
         return {**parts, "activations and temporaries": self.peak_bytes(micro_batch_size) - sum(parts.values())}
 
     def largest_micro_batch(self, memory_bytes: float) -> int:
-        """The largest micro-batch whose peak is within `memory_bytes`, or 0 if a single sample is too much."""
+        """Return the largest micro-batch whose peak is within `memory_bytes`, or 0 if one sample is too much."""
         if self.peak_bytes(1) > memory_bytes:
             return 0
         growing = self._per_sample > 0
@@ -79,15 +80,25 @@ def forecast(
     lora_targets: Iterable[str] = (),
     device: str = "cuda",
 ) -> Forecast:
-    """Predict a step's memory without allocating it. `make_batch(n)` gives a micro-batch of n samples.
+    """Predict a training step's memory without allocating it.
 
     `make_model` is a function that makes the model, a model (which is left as it is), a Transformers config, or a
-    model's name on the Hub. A Transformers model of text needs no more: it gets padded batches of `context` tokens,
-    and its own loss. `frozen` has patterns of parameters' names, such as "model.layers.[0-7].*". `lora` is the rank of
-    PEFT's adapters, on the layers named in `lora_targets` or else on all linear ones. `device` is "cuda" or "cpu".
+    model's name on the Hub. `make_batch(n)` gives a micro-batch of n samples, `loss_fn(model, batch)` its loss, and
+    `make_optimizer(parameters)` the optimizer. A Transformers model of text needs none of these: it gets padded batches
+    of `context` tokens, and its own loss.
+
+    `dtype` is the type of the weights, and `autocast` that of mixed precision. `checkpointing` checkpoints each layer
+    of a Transformers model. `frozen` has patterns of parameters' names, such as "model.layers.[0-7].*". `lora` is the
+    rank of PEFT's adapters, on the layers named in `lora_targets` or else on all linear ones. `device` says whose
+    kernels to assume: "cuda" or "cpu".
 
     The step is traced at two sizes and extended in a straight line, which is exact unless the loss compares samples
     with one another. The CUDA context, kernels' workspaces and fragmentation are left out.
+
+    >>> model = torch.nn.Linear(1000, 1000, bias=False)
+    >>> plan = experiments.forecast(model, lambda n: torch.ones(n, 1000), lambda model, batch: model(batch).mean())
+    >>> plan.parts(micro_batch_size=8)["optimizer state"]  # AdamW keeps two numbers for each weight
+    8000000
     """
     if device not in ("cuda", "cpu"):
         raise ValueError(f"device={device!r} has no forecast; pass 'cuda' or 'cpu'")
@@ -107,7 +118,7 @@ def _as_list(names: Iterable[str]) -> list[str]:
 
 
 def _under(autocast: torch.dtype | None, loss_fn: LossFn) -> LossFn:
-    """The CPU's autocast does nothing on `meta`. It is only a switch, which a checkpoint knows how to set again."""
+    """Return the loss under autocast. On `meta` that is only a switch, which a checkpoint knows how to set again."""
     return torch.autocast("cpu", autocast)(loss_fn) if autocast else loss_fn
 
 
@@ -131,8 +142,7 @@ def _freeze(model: nn.Module, frozen: Iterable[str]) -> None:
             raise ValueError(f"no parameter is named like {pattern!r}; they have names such as {[*parameters][:2]}")
         for name in names:
             parameters[name].requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise ValueError("the model has no parameter that requires grad; unfreeze at least one")
+    trained_parameters(model)  # raises if none is left
 
 
 def _trace(
@@ -167,9 +177,8 @@ def _trace(
     state = _bytes(value for values in optimizer.state.values() for value in values.values())
     fixed = torch.cat([two - 2 * (three - two), stepping]) + weights + gradients + state
     per_sample = torch.cat([three - two, torch.zeros_like(stepping)])
-    return Forecast(
-        sum(parameter.numel() for parameter in model.parameters()), weights, gradients, state, fixed, per_sample
-    )
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return Forecast(parameters, weights, gradients, state, fixed, per_sample)
 
 
 def forecast_transformer(
@@ -181,7 +190,14 @@ def forecast_transformer(
     make_optimizer: MakeOptimizer = adamw,
     **options: Any,
 ) -> Forecast:
-    """`forecast` for the course's language model at any size, with weights in `dtype`, and the same options."""
+    """Return `forecast` for the course's language model, with `depth` blocks of `width` numbers a token.
+
+    A sample has `context` tokens, out of `vocabulary` different ones. The weights are in `dtype`. `make_optimizer` and
+    the other `options` go to `forecast`.
+
+    >>> experiments.forecast_transformer(width=4096, depth=1).largest_micro_batch(memory_bytes=1e9)
+    0
+    """
 
     def make_batch(size: int) -> Batch:
         return torch.zeros(size, context, dtype=torch.long), torch.zeros(size, context, dtype=torch.long)

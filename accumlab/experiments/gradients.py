@@ -6,21 +6,33 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-PIECE = 1 << 24  # elements widened to float64 at a time
+PIECE = 1 << 24  # elements widened to float64 at a time, so that a large model's copy takes 128 MB
+# `fit_weights` can't tell parts apart that differ by less than their rounding: this many of their type's eps, or at
+# most this share, which keeps half-precision parts usable.
+ALIKE_EPS, ALIKE_SHARE = 30, 1e-3
+
+
+def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trained:
+        raise ValueError("the model has no parameter that requires grad; unfreeze at least one")
+    return trained
 
 
 def gradient_of(model: nn.Module) -> Tensor:
-    """A copy of all trained parameters' `.grad` as one vector on the CPU. A missing gradient counts as zeros.
+    """Return a copy of the `.grad` of all of `model`'s trained parameters, as one vector on the CPU.
 
-    A sharded gradient is gathered, so every rank must ask for it.
+    A missing gradient counts as zeros. A sharded gradient is gathered, so every rank must ask for it.
+
+    >>> model = torch.nn.Linear(2, 1)
+    >>> model(torch.tensor([3.0, 4.0])).backward()
+    >>> experiments.gradient_of(model)
+    tensor([3., 4., 1.])
     """
     parts = [
         torch.zeros(p.numel(), dtype=p.dtype) if p.grad is None else _whole(p.grad.detach()).flatten().cpu()
-        for p in model.parameters()
-        if p.requires_grad
+        for p in trained_parameters(model)
     ]
-    if not parts:
-        raise ValueError("the model has no parameter that requires grad; unfreeze at least one")
     return torch.cat([torch.view_as_real(part).flatten() if part.is_complex() else part for part in parts])
 
 
@@ -29,7 +41,7 @@ def _whole(gradient: Tensor) -> Tensor:
 
 
 def _sums(gradient: Tensor, reference: Tensor) -> list[float]:
-    """‖g − r‖², ‖g‖², ‖r‖² and g·r, in float64."""
+    """Return ‖g − r‖², ‖g‖², ‖r‖² and g·r, in float64."""
     if gradient.numel() != reference.numel():
         raise ValueError(f"can't compare {gradient.numel()} numbers with {reference.numel()}; use the same model")
     total = torch.zeros(4, dtype=torch.float64)
@@ -40,7 +52,11 @@ def _sums(gradient: Tensor, reference: Tensor) -> list[float]:
 
 
 def gradient_error(gradient: Tensor, reference: Tensor) -> float:
-    """‖gradient − reference‖ / ‖reference‖: 0 is the same, and 1 is off by the reference's whole length."""
+    """Return ‖gradient − reference‖ / ‖reference‖: 0 is the same, and 1 is off by the reference's whole length.
+
+    >>> experiments.gradient_error(torch.tensor([6.0, 8.0]), reference=torch.tensor([3.0, 4.0]))
+    1.0
+    """
     difference, _, size, _ = _sums(gradient, reference)
     return math.sqrt(difference / size) if size else math.inf if difference else 0.0
 
@@ -51,7 +67,7 @@ def cosine(gradient: Tensor, reference: Tensor) -> float:
 
 
 def fit_weights(gradient: Tensor, parts: Sequence[Tensor]) -> tuple[float, ...] | None:
-    """The w that bring Σ wᵢ·partᵢ closest to `gradient`, or None if the parts are too alike to tell apart."""
+    """Return the w that bring Σ wᵢ·partᵢ closest to `gradient`, or None if the parts are too alike to tell apart."""
     basis = torch.stack(list(parts), dim=1).double()
     if not (basis.isfinite().all() and gradient.isfinite().all()):
         return None
@@ -59,7 +75,7 @@ def fit_weights(gradient: Tensor, parts: Sequence[Tensor]) -> tuple[float, ...] 
     used = lengths > 0  # a micro-batch without labels has no gradient to weight
     weights = torch.zeros(len(parts), dtype=torch.float64)
     if used.any():
-        noise = min(1e-3, 30 * torch.finfo(gradient.dtype).eps)
+        noise = min(ALIKE_SHARE, ALIKE_EPS * torch.finfo(gradient.dtype).eps)
         fit = torch.linalg.lstsq(basis[:, used] / lengths[used], gradient.double()[:, None], noise, driver="gelsd")
         if fit.rank < used.sum():
             return None

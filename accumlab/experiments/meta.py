@@ -1,19 +1,35 @@
-"""Make a model run on the `meta` device as it would on a real one."""
+"""Make a model run on the `meta` device as it would on a real one: with the same decisions and the same allocations."""
 
 import copy
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accumlab._patching import wrapped
 from accumlab._torch_private import DispatchMode, map_leaves, tensors_in, written_by
 
-LARGEST_KNOWN = 1 << 24  # bytes
+LARGEST_KNOWN = 1 << 24  # bytes: room for a batch's attention mask, and little enough to compute on any laptop
+# The operations that models spend their memory on, from the lists in torch.amp's documentation.
+_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
+_LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
+_LOSSES = ("cross_entropy", "nll_loss", "mse_loss", "binary_cross_entropy_with_logits")
+_UNSTABLE_LAYERS = ("softmax", "log_softmax", "layer_norm", "group_norm", "softplus")
+_UNSTABLE = ("softmax", "log_softmax", "pow", "rsqrt", "exp")
+IN_HALF = {torch: (*_PRODUCTS, "einsum"), Tensor: (*_PRODUCTS, "__matmul__"), F: _LAYERS}
+IN_FLOAT32: dict[str, dict[object, tuple[str, ...]]] = {
+    "cpu": {F: _LOSSES},
+    "cuda": {F: _LOSSES + _UNSTABLE_LAYERS, torch: _UNSTABLE, Tensor: _UNSTABLE},
+}
 
 
 def meta_copy(model: nn.Module) -> nn.Module:
-    """The model itself keeps its weights, and none is copied."""
+    """Return a copy of the model on `meta`. The model itself keeps its weights, and none is copied."""
     twins: dict[int, Any] = {id(buffer): buffer.detach().to("meta") for buffer in model.buffers()}
     for parameter in model.parameters():
         twins[id(parameter)] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
@@ -32,9 +48,7 @@ class KnownValues(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (
-            func.__name__ == "_grouped_mm.default"
-        ):  # a mixture of experts' product, which only `meta` limits to bfloat16
+        if func.__name__ == "_grouped_mm.default":  # a mixture of experts' product, which `meta` limits to bfloat16
             halves = (tensor.bfloat16() for tensor in args[:2])
             return func(*halves, *args[2:], **kwargs).to(args[0].dtype)
         if not all(map(self._is_known, tensors_in((args, kwargs)))):
@@ -86,3 +100,105 @@ class KnownValues(DispatchMode):
 
 def _is_small_on_meta(tensor: Tensor) -> bool:
     return tensor.is_meta and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= LARGEST_KNOWN
+
+
+@contextmanager
+def as_on(device: str) -> Iterator[None]:
+    """Have operations on `meta` allocate what the kernels and the autocast of `device` would.
+
+    Functions are replaced in place, because a checkpoint's second run and nn.MultiheadAttention's calls are out of a
+    TorchFunctionMode's reach.
+    """
+    autocast = _Autocast()
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(F, "scaled_dot_product_attention", partial(_attention, device)))
+        if device == "cuda":
+            stack.enter_context(wrapped(F, "dropout", _dropout_with_a_mask_of_bytes))
+        for table, cast in ((IN_HALF, autocast.in_half), (IN_FLOAT32[device], autocast.in_float32)):
+            for owner, name in ((owner, name) for owner, names in table.items() for name in names):
+                stack.enter_context(wrapped(owner, name, cast))
+        stack.enter_context(wrapped(torch.autocast, "__init__", _cpu_for_meta))
+        stack.enter_context(wrapped(torch, "clear_autocast_cache", autocast.clear))
+        yield
+
+
+class _Autocast:
+    def __init__(self) -> None:
+        self._casts: dict[int, Tensor] = {}  # autocast keeps those of trained weights until its block ends
+
+    def in_half(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(_autocast_dtype(), original, args, kwargs)
+
+    def in_float32(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(_autocast_dtype() and torch.float32, original, args, kwargs)
+
+    def clear(self, original: Any) -> None:
+        self._casts.clear()
+        original()
+
+    def _call(self, dtype: torch.dtype | None, original: Any, args: Any, kwargs: Any) -> Any:
+        if dtype:
+            args, kwargs = map_leaves(partial(self._cast, dtype), (args, kwargs))
+        return original(*args, **kwargs)
+
+    def _cast(self, dtype: torch.dtype, value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_meta or not value.is_floating_point():
+            return value
+        is_trained = isinstance(value, nn.Parameter) and value.requires_grad
+        if not (is_trained and value.dtype == torch.float32 != dtype):
+            return value.to(dtype)
+        if id(value) not in self._casts:
+            self._casts[id(value)] = value.to(dtype)
+        return self._casts[id(value)]
+
+
+def _cpu_for_meta(original: Any, block: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
+    """`meta` has no autocast, so the CPU's switch stands for it."""
+    original(block, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+
+def _autocast_dtype() -> torch.dtype | None:
+    return next((torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)), None)
+
+
+def _dropout_with_a_mask_of_bytes(
+    original: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    if input.is_meta and training and 0 < p < 1 and not inplace:
+        return torch.native_dropout(input, p, True)[0]
+    return original(input, p, training, inplace)
+
+
+def _attention(
+    device: str,
+    original: Any,
+    /,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """On `meta`, attention stores a time × time matrix. A fused kernel doesn't, and only CUDA's can drop out."""
+    is_fused = query.ndim == 4 and query.shape[3] == value.shape[3] and (device == "cuda" or not dropout_p)
+    if query.is_meta and is_fused and not (attn_mask is not None and attn_mask.requires_grad):
+        return _FusedAttention.apply(query, key, value, attn_mask)
+    return original(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Allocates what a fused kernel does, in the same layout: the output, and one number a query."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        output = torch.empty_like(query)
+        if mask is not None and mask.dtype == torch.bool:  # the kernels take one to add
+            mask = query.new_empty(mask.shape)
+        ctx.save_for_backward(query, key, value, mask, output, query.new_empty(query.shape[:3], dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        return *(part.new_empty(part.transpose(1, 2).shape).transpose(1, 2) for part in ctx.saved_tensors[:3]), None

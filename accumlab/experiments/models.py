@@ -8,7 +8,11 @@ from accumlab.experiments.data import VOCABULARY
 
 
 def mlp(width: int = 64, depth: int = 2, *, batchnorm: bool = False) -> nn.Sequential:
-    """A digit classifier with `depth` hidden layers."""
+    """Return a digit classifier with `depth` hidden layers of `width` units, each with BatchNorm if `batchnorm`.
+
+    >>> models.mlp(width=16, depth=1)(torch.zeros(5, 64)).shape
+    torch.Size([5, 10])
+    """
     layers: list[nn.Module] = []
     for inputs in [64] + [width] * (depth - 1):
         layers += [nn.Linear(inputs, width), *([nn.BatchNorm1d(width)] if batchnorm else []), nn.ReLU()]
@@ -16,7 +20,11 @@ def mlp(width: int = 64, depth: int = 2, *, batchnorm: bool = False) -> nn.Seque
 
 
 def segmenter(width: int = 16, depth: int = 2) -> nn.Sequential:
-    """`depth` hidden convolutions, then one logit a pixel."""
+    """Return a network with `depth` hidden convolutions of `width` channels, which gives one logit for each pixel.
+
+    >>> models.segmenter(width=4, depth=1)(torch.zeros(5, 1, 8, 8)).shape
+    torch.Size([5, 1, 8, 8])
+    """
     layers: list[nn.Module] = []
     for inputs in [1] + [width] * (depth - 1):
         layers += [nn.Conv2d(inputs, width, 3, padding=1), nn.ReLU()]
@@ -43,7 +51,13 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A causal language model: tokens [batch, time] to logits [batch, time, vocabulary]."""
+    """A causal language model with `depth` blocks of `width` numbers a token.
+
+    It takes up to `context` tokens a sample, out of `vocabulary` different ones, and gives logits for each next token.
+
+    >>> models.Transformer(width=8, depth=1)(torch.zeros(5, 20, dtype=torch.long)).shape
+    torch.Size([5, 20, 128])
+    """
 
     def __init__(self, width: int = 32, depth: int = 2, context: int = 128, vocabulary: int = VOCABULARY) -> None:
         super().__init__()

@@ -22,7 +22,7 @@ def is_config(value: Any) -> bool:
 
 
 def read_config(source: str | os.PathLike[str]) -> Any:
-    """`source` is a config.json, its folder, or a model's name on the Hub."""
+    """Return the config at `source`, which is a config.json, its folder, or a model's name on the Hub."""
     try:
         import transformers
     except ImportError:
@@ -37,7 +37,7 @@ def read_config(source: str | os.PathLike[str]) -> Any:
 
 
 def model_of(config: Any) -> nn.Module:
-    """The class that the config names, or else its causal language model."""
+    """Make the model of the class that the config names, or else its causal language model."""
     transformers = sys.modules["transformers"]
     named = getattr(transformers, (config.architectures or [""])[0], None)
     return named(config) if named else transformers.AutoModelForCausalLM.from_config(config)
@@ -65,7 +65,7 @@ def with_lora(model: nn.Module, rank: int, targets: list[str]) -> nn.Module:
 
 
 def padded_batches(model: Any, context: int | None) -> Callable[[int], Batch]:
-    """They have some padding, because a mask that hides nothing is dropped, and would cost less than a real one."""
+    """Return a `make_batch`. It pads a little, because a mask that hides nothing is dropped, and would cost less."""
     if getattr(model, "main_input_name", None) != "input_ids":
         raise ValueError("forecast makes batches only for Transformers models of text; pass make_batch and loss_fn")
     most = getattr(model.config, "max_position_embeddings", None) or math.inf

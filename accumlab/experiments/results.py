@@ -1,10 +1,16 @@
-"""What experiments return: plain data that can be printed, plotted, saved and loaded."""
+"""What experiments return: plain data that can be printed, plotted, saved and loaded.
+
+docs/experiments.md describes the format of the files.
+"""
 
 import html
+import json
 import os
 import platform
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+import types
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, get_args, get_origin
 
 import torch
 
@@ -12,10 +18,26 @@ from accumlab import _text
 from accumlab._files import write_json
 from accumlab._rounding import ERRORS
 from accumlab._version import __version__
-from accumlab.experiments import storage
 
 if TYPE_CHECKING:
     from accumlab._plotting import Picture
+
+NOISE_MARGIN = 1.5  # the noise floor is a single measurement, and a right scheme's error can be somewhat larger
+FORMAT = 1
+# Rows have had these from the first, so a file without one is damaged. A later field falls back on its default.
+_FIRST_FIELDS = {
+    "Row": {"error", "cosine", "weights", "peak_bytes", "seconds", "failure", "micro_batch_size"}
+    | {"allocator_peak_bytes", "out_of_memory"},
+    "LeakRow": {"live_bytes", "seconds", "failure"},
+}
+_NOT_FINITE = ("nan", "inf", "-inf")  # JSON has no numbers for these, so they go as strings
+_NEEDED_SETTINGS = {
+    "task": str,
+    "parameters": int,
+    "batch_size": int,
+    "micro_batch_sizes": tuple[int, ...],
+    "precision": str,
+}
 
 
 def versions() -> dict[str, str]:
@@ -49,8 +71,15 @@ class LeakRow:
     failure: str | None = None
 
 
+@dataclass(frozen=True, repr=False)
 class Result:
+    """An experiment's rows, and where and how it was run."""
+
     kind: ClassVar[str]
+    rows: tuple[Any, ...]
+    device: str
+    versions: dict[str, str]
+    settings: dict[str, Any]
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         raise NotImplementedError
@@ -58,9 +87,12 @@ class Result:
     def notes(self) -> list[str]:
         raise NotImplementedError
 
+    def as_document(self) -> dict[str, Any]:
+        return {"format": FORMAT, "kind": self.kind, **asdict(self)}
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, atomically. `accumlab.experiments.load` reads it back."""
-        write_json(path, storage.as_document(self))
+        """Write the result to `path` as JSON, atomically. `accumlab.experiments.load` reads it back."""
+        write_json(path, self.as_document())
 
     def __repr__(self) -> str:
         return "\n".join([_text.text_table(*self.table()), "", *self.notes()])
@@ -79,14 +111,11 @@ class Comparison(Result):
 
     kind: ClassVar[str] = "compare"
     rows: tuple[Row, ...]
-    device: str
-    versions: dict[str, str]
-    settings: dict[str, Any]
     reference: str = "big_batch"
     noise_floor: float | None = None
 
     def __getitem__(self, scheme: str) -> Row:
-        """The first row of that scheme."""
+        """Return the first row of that scheme."""
         for row in self.rows:
             if row.scheme == scheme:
                 return row
@@ -99,15 +128,17 @@ class Comparison(Result):
     @property
     def tolerance(self) -> float:
         """The largest error that rounding or random numbers explain."""
-        return max(ERRORS.get(self.settings["precision"], ERRORS["float32"]).most, 1.5 * (self.noise_floor or 0))
+        rounding = ERRORS.get(self.settings["precision"], ERRORS["float32"]).most
+        return max(rounding, NOISE_MARGIN * (self.noise_floor or 0))
 
     def plot(self, title: str | None = None) -> "Picture":
+        """Draw the errors, memory and time. Without a `title`, the plot states its own finding."""
         from accumlab.experiments.plots import plot_comparison, plot_sweep  # matplotlib is slow to load
 
         return (plot_sweep if self.is_sweep else plot_comparison)(self, title)
 
     def throughput(self, row: Row) -> float | None:
-        """Samples a second."""
+        """Return the row's samples a second, or None if it wasn't timed."""
         return self.settings["batch_size"] / row.seconds if row.seconds else None
 
     def table(self) -> tuple[list[str], list[list[str]]]:
@@ -153,11 +184,9 @@ class Leak(Result):
 
     kind: ClassVar[str] = "leak"
     rows: tuple[LeakRow, ...]
-    device: str
-    versions: dict[str, str]
-    settings: dict[str, Any]
 
     def plot(self, title: str | None = None) -> "Picture":
+        """Draw each step's memory and time. Without a `title`, the plot states its own finding."""
         from accumlab.experiments.plots import plot_leak
 
         return plot_leak(self, title)
@@ -186,5 +215,58 @@ KINDS = {kind.kind: kind for kind in (Comparison, Leak)}
 
 
 def load(path: str | os.PathLike[str]) -> Comparison | Leak:
-    """Read what `result.save` or `--json` wrote. A file that can't be read raises ValueError, with the reason."""
-    return storage.read(path, KINDS)
+    """Read the result that `result.save` or `--json` wrote to `path`. A damaged file raises ValueError.
+
+    >>> experiments.leak(steps=2).save("leak.json")
+    >>> experiments.load("leak.json").settings["steps"]
+    2
+    """
+    content = Path(path).read_bytes()
+    try:
+        document = json.loads(content)  # from bytes, json copes with a BOM and with UTF-16
+        if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
+            raise ValueError('it has no "format" number')
+        if document["format"] == FORMAT:
+            return from_document(document)
+    except (ValueError, RecursionError, OverflowError) as error:
+        raise ValueError(
+            f"{path} is damaged, or is not an experiment's result ({error}); copy or run it again"
+        ) from None
+    raise ValueError(
+        f"{path} has format {document['format']}, and this accumlab reads format {FORMAT}; upgrade accumlab"
+    )
+
+
+def from_document(document: dict[str, Any]) -> Comparison | Leak:
+    """Return the result that a JSON object holds, or raise ValueError if a part is missing or of the wrong type."""
+    if str(document.get("kind")) not in KINDS:
+        raise ValueError(f'its "kind" is {document.get("kind")!r}, not one of {", ".join(KINDS)}')
+    result = _decode(document, KINDS[document["kind"]], "the file")
+    if not result.rows:
+        raise ValueError("it has no rows")
+    _decode(result.versions.get("torch"), str, "the torch version")
+    if result.kind == "compare":
+        for name, kind in _NEEDED_SETTINGS.items():
+            if not _decode(result.settings.get(name), kind, f"the setting {name!r}") and kind is not str:
+                raise ValueError(f"the setting {name!r} is empty")
+    return result
+
+
+def _decode(value: Any, kind: Any, where: str) -> Any:
+    """Build a value of the annotated type. Fields that aren't known are passed over, so that more can be added."""
+    origin = get_origin(kind)
+    if origin is types.UnionType:
+        return None if value is None else _decode(value, get_args(kind)[0], where)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_decode(item, get_args(kind)[0], f"{where}[{place}]") for place, item in enumerate(value))
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        for field in fields(kind):
+            has_default = field.default is not MISSING or field.default_factory is not MISSING
+            if field.name not in value and (not has_default or field.name in _FIRST_FIELDS.get(kind.__name__, ())):
+                raise ValueError(f"{where} has no {field.name!r}")
+        return kind(**{f.name: _decode(value[f.name], f.type, f.name) for f in fields(kind) if f.name in value})
+    if kind is float and (type(value) in (int, float) or value in _NOT_FINITE):
+        return float(value)
+    if type(value) is (origin or kind):
+        return value
+    raise ValueError(f"{where} can't be {value!r:.40}")

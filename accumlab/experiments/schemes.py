@@ -1,4 +1,13 @@
-"""Ways to get a window's gradient, right and wrong. Each leaves its result in `.grad`."""
+"""Ways to get a window's gradient, right and wrong.
+
+Each takes a `model`, its mean loss `loss_fn(model, batch)`, a `window` of micro-batches, and `count(batch)`, which is
+what that mean was taken over. Each leaves its result in `.grad`.
+
+>>> model, window = torch.nn.Linear(1, 1, bias=False), [torch.ones(3, 1), torch.zeros(1, 1)]
+>>> experiments.schemes.divide_by_n(model, lambda model, batch: model(batch).mean(), window, len)
+>>> model.weight.grad.item()  # the big batch's is 0.75
+0.5
+"""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -70,7 +79,7 @@ def exact_batchnorm(model: nn.Module, loss_fn: LossFn, window: Sequence[Batch], 
 
 
 def available(task: Task) -> dict[str, Scheme]:
-    """The bundled schemes that apply to a task."""
+    """Return the bundled schemes that apply to a task, by name."""
     found: list[Scheme] = [big_batch, accumulate, sum_then_backward, divide_by_n, undivided, running_total, last_only]
     if any(map(uses_batch_statistics, task.model.modules())):
         found.append(exact_batchnorm)
@@ -87,7 +96,7 @@ Choice = Iterable[str | Scheme] | Mapping[str, str | Scheme] | str | Scheme | No
 
 
 def choose(schemes: Choice, task: Task) -> list[tuple[str, Scheme]]:
-    """Names and functions for a list of either, or for a dict that gives each a name of the caller's."""
+    """Return each scheme's name and function. `schemes` is a list of either, or a dict that names them."""
     if schemes is None:
         return list(available(task).items())
     known = {**available(task), "exact_batchnorm": exact_batchnorm}

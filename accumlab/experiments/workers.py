@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,11 @@ import torch
 from accumlab import _device
 from accumlab._shell import after_each_cell
 from accumlab.experiments.rank_process import Failure
-from accumlab.experiments.stopwatch import Stopwatch
 
 GRACE = 3.0  # seconds that the other ranks get to report, once one has failed
+READING_PERIOD = 0.5  # seconds; the system counts CPU time in hundredths
+BLOCKED_SHARE = 0.02  # a process that gets less of a core than this is blocked, not crowded out
+SLOWEST_PACE = 0.1  # so that a loop that mostly sleeps still runs out of time
 
 
 class RankError(RuntimeError):
@@ -30,10 +33,14 @@ class RankError(RuntimeError):
 
 
 class Workers:
-    """A process group on loopback: NCCL if there is a GPU for each rank, else gloo on the CPU.
+    """A process group of `size` ranks on this machine: NCCL if there is a GPU for each rank, else gloo on the CPU.
 
-    The processes start at the first `run` and stay for the next, because starting takes seconds. They end on
-    `close`, on any failure or interrupt, and with this process, however it ends.
+    `device` is "auto", "cpu" or "cuda". The processes start at the first `run` and stay for the next, because starting
+    takes seconds. They end on `close`, on any failure or interrupt, and with this process, however it ends.
+
+    >>> with experiments.Workers(2, "cpu") as workers:
+    ...     workers.run(lambda rank, device, factor: rank * factor, 10)
+    [0, 10]
     """
 
     running: "weakref.WeakSet[Workers]" = weakref.WeakSet()
@@ -81,6 +88,7 @@ class Workers:
             raise
 
     def close(self) -> None:
+        """End the processes. A later `run` starts new ones."""
         self._end()
         self._processes = []
         Workers.running.discard(self)
@@ -111,7 +119,7 @@ class Workers:
     def _collect(self, timeout: float) -> list[Any]:
         results: dict[int, Any] = {}
         failures: dict[int, Failure] = {}
-        stopwatch, deadline = Stopwatch(self.pids), timeout
+        stopwatch, deadline = _Stopwatch(self.pids), timeout
         while len(results) + len(failures) < self.size and stopwatch.read() < deadline:
             try:
                 rank, reply = self._replies.get(timeout=0.1)  # in short waits, so that Ctrl-C gets through on Windows
@@ -164,3 +172,34 @@ def _close_if_interrupted(result: Any) -> None:
     """In a notebook, an interrupt between two calls of `run` ends the workers too."""
     if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
         Workers.close_all()
+
+
+class _Stopwatch:
+    """Time some processes, so that a time limit means the same on a busy machine as on an idle one.
+
+    It runs at the pace of the busiest process, and at the wall clock's pace while they all wait.
+    """
+
+    def __init__(self, pids: Iterable[int]) -> None:
+        self._used = {pid: _cpu_seconds(pid) for pid in pids}
+        self._last, self._seconds = time.monotonic(), 0.0
+
+    def read(self) -> float:
+        now = time.monotonic()
+        if (passed := now - self._last) >= READING_PERIOD:
+            used = {pid: _cpu_seconds(pid) for pid in self._used}
+            share = max(used[pid] - self._used[pid] for pid in used) / passed
+            self._seconds += passed * (1 if share < BLOCKED_SHARE else min(1, max(share, SLOWEST_PACE)))
+            self._used, self._last = used, now
+        return self._seconds
+
+
+def _cpu_seconds(pid: int) -> float:
+    import psutil
+
+    with suppress(psutil.Error):  # it has ended
+        process = psutil.Process(pid)
+        # On Windows, a venv's python.exe only starts the real one.
+        times = [member.cpu_times() for member in (process, *process.children())]
+        return sum(used.user + used.system for used in times)
+    return 0.0

@@ -44,12 +44,12 @@ class MemoryTrace:
             series.append(self.live[name])
 
     def by_module(self, depth: int | None = None) -> dict[str, int]:
-        """The bytes alive at the peak for each module, largest first. `depth=1` adds them up by the model's child."""
+        """Return each module's bytes at the peak, largest first. `depth=1` adds them up by the model's children."""
         self._require_modules()
         return totals_by_module(self._changes[: self._changes_at_peak], depth)
 
     def timeline_of(self, module: str) -> list[int]:
-        """Like `timeline[kind]`, for the bytes of one module and its submodules."""
+        """Return the live bytes of one module and its submodules after each allocation and release."""
         self._require_modules()
         own = (size if f"{name}.".startswith(f"{module}.") else 0 for name, size in self._changes)
         return list(accumulate(own, initial=0))
@@ -59,11 +59,13 @@ class MemoryTrace:
             raise ValueError("this trace knows no modules; pass the model, as in track_memory(model=model)")
 
     def plot(self, title: str | None = None) -> "Picture":
+        """Draw the live bytes over time, split by kind. Without a `title`, the plot states the peak."""
         from accumlab.memory.plot import plot_traces
 
         return plot_traces(title or f"Tensor memory peaked at {format_bytes(self.peak_bytes)}", {"": self})
 
     def plot_modules(self, title: str | None = None, *, depth: int | None = None) -> "Picture":
+        """Draw the ten largest entries of `by_module(depth)` as bars, under `title`."""
         from accumlab.memory.plot import plot_modules
 
         return plot_modules(self, title, depth)

@@ -37,7 +37,7 @@ _IN_PLACE_ON_A_LIST = re.compile(r"_foreach_\w+_\.")
 def track_memory(
     device: str | torch.device | None = None, limit: float | None = None, *, model: nn.Module | None = None
 ) -> Iterator[MemoryTrace]:
-    """Count the bytes of the tensors allocated inside the block, on one device or (None) on all, `meta` included.
+    """Count the bytes of the tensors allocated inside the block, on `device` or (None) on all, `meta` included.
 
     With `limit`, in bytes, the operation that goes over it raises `torch.OutOfMemoryError`. With `model`, each
     tensor is put down to the module that made it. Scratch space inside an operation and tensors made by other Python

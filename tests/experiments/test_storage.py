@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from accumlab import compare
-from accumlab.experiments import Comparison, Row, leak, load, storage, sweep
+from accumlab.experiments import Comparison, Row, leak, load, results, sweep
 
 FIXTURES = Path(__file__).parent / "format_1"
 
@@ -83,11 +83,12 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
-def test_a_field_that_rows_gain_later_does_not_make_older_files_unreadable():
+def test_a_field_that_rows_gain_later_does_not_make_older_files_unreadable(monkeypatch):
     wider = make_dataclass("Row", [("joules", float | None, None)], bases=(Row,), frozen=True)
     later = make_dataclass("Later", [("rows", tuple[wider, ...])], bases=(Comparison,), frozen=True)
-    rows = storage.read(FIXTURES / "sweep.json", {"compare": later}).rows
-    assert list(map(asdict, rows)) == [{**asdict(row), "joules": None} for row in load(FIXTURES / "sweep.json").rows]
+    expected = [{**asdict(row), "joules": None} for row in load(FIXTURES / "sweep.json").rows]
+    monkeypatch.setitem(results.KINDS, "compare", later)
+    assert list(map(asdict, load(FIXTURES / "sweep.json").rows)) == expected
 
 
 def test_numpys_numbers_are_taken_and_saved(tmp_path):

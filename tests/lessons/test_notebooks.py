@@ -32,7 +32,7 @@ PRINTED = {
 MOVE_EVERY_CONTROL = """
 assert course.Panel.every
 for _panel in list(course.Panel.every):
-    assert len(_panel.sweep()) >= len(_panel.controls)
+    assert _panel.sweep() >= len(_panel.controls)
 """
 MOVE_ONE = """
 for _panel in list(course.Panel.every)[:1]:

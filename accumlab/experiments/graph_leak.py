@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import islice
-from numbers import Integral
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 from accumlab import _device
 from accumlab._torch_private import unobserved
 from accumlab.experiments import data
-from accumlab.experiments.comparing import Progress, plain_limit
+from accumlab.experiments.comparing import Progress, plain_limit, whole_number
 from accumlab.experiments.results import Leak, LeakRow, versions
 from accumlab.memory import track_memory
 
 CHUNK = 16  # weeks a step
+OFFSET = 131  # weeks between the sequences of a batch: no whole number of years, so their seasons differ
 
 
 def leak(
@@ -28,11 +28,17 @@ def leak(
     limit: float | None = None,
     progress: Progress | None = None,
 ) -> Leak:
-    """Train on weekly CO₂ with `retain_graph=True` and with `detach()`, and measure every step of each."""
-    for name, value in {"steps": steps, "width": width, "batch_size": batch_size}.items():
-        if not isinstance(value, Integral) or value < 1:
-            raise ValueError(f"{name}={value!r} is not possible; pass a whole number, 1 or more")
-    steps, width, batch_size, limit = int(steps), int(width), int(batch_size), plain_limit(limit)
+    """Train on weekly CO₂ with `retain_graph=True` and with `detach()`, and measure each of their `steps`.
+
+    The model is an LSTM of `width` units, which reads `batch_size` sequences at once on `device`. `limit` is a memory
+    limit in bytes. `progress(done, total, what)` is called before each of the two runs.
+
+    >>> rows = experiments.leak(steps=3).by_scheme()
+    >>> rows["retain_graph"][-1].live_bytes > rows["detach"][-1].live_bytes
+    True
+    """
+    steps, width = whole_number("steps", steps), whole_number("width", width)
+    batch_size, limit = whole_number("batch_size", batch_size), plain_limit(limit)
     where = _device.resolve(device)
     rows: list[LeakRow] = []
     for done, scheme in enumerate(("retain_graph", "detach")):
@@ -41,9 +47,8 @@ def leak(
         with torch.enable_grad(), _device.running_out_raises(where):
             sizes = _run(_Loop(scheme, width, batch_size, where), steps, limit, timed=False)
             times = _run(_Loop(scheme, width, batch_size, where), len(sizes), None, timed=True)
-        rows += [
-            LeakRow(scheme, n, int(size), time) for n, (size, time) in enumerate(zip(sizes, times, strict=False), 1)
-        ]
+        for step, (size, time) in enumerate(zip(sizes, times, strict=False), 1):
+            rows.append(LeakRow(scheme, step, int(size), time))
         if len(times) < steps:
             rows.append(LeakRow(scheme, len(times) + 1, failure="out of memory"))
     settings = {"steps": steps, "width": width, "batch_size": batch_size, "limit": limit}
@@ -55,7 +60,7 @@ class _Loop:
         with _device.seeded(0):
             self.lstm, self.head = nn.LSTM(1, width).to(device), nn.Linear(width, 1).to(device)
         changes = data.co2().diff()
-        self.series = torch.stack([changes.roll(-131 * row) for row in range(batch_size)], 1)[..., None].to(device)
+        self.series = torch.stack([changes.roll(-OFFSET * row) for row in range(batch_size)], 1)[..., None].to(device)
         self.retain, self.device = scheme == "retain_graph", device
 
     def steps(self) -> Iterator[None]:
@@ -79,7 +84,7 @@ class _Loop:
 
 
 def _run(loop: _Loop, steps: int, limit: float | None, timed: bool) -> list[float]:
-    """Each step's time or live bytes, up to the step that runs out of memory."""
+    """Return each step's time or live bytes, up to the step that runs out of memory."""
     readings: list[float] = []
     try:
         with nullcontext() if timed else track_memory(loop.device, limit) as trace:

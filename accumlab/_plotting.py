@@ -27,8 +27,8 @@ SCHEMES_BY_COLOUR = {
     ORANGE: ("divide_by_n", "each_rank_alone", "each_rank's_own_total"),
     RED: ("undivided", "before_backward"),
     GREEN: ("sum_then_backward", "collect_embeddings", "no_sync_around_both"),
-    PURPLE: ("running_total", "retain_graph", "checkpointing", "β₂_kept"),
-    YELLOW: ("last_only", "detach_the_output", "no_sync_around_backward", "its_half-life_kept"),
+    PURPLE: ("running_total", "retain_graph", "checkpointing", "β₂_=_0.95"),
+    YELLOW: ("last_only", "detach_the_output", "no_sync_around_backward", "β₂_by_the_half-life_rule"),
     SKY: ("exact_batchnorm", "gradient_cache", "cut_at_output"),
 }
 # So does a kind of memory, a part of a forecast, and what float16 does to a number.

@@ -1,5 +1,6 @@
 """Every use of a private torch name. tests/test_torch_private.py has a test for each function here."""
 
+import logging
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -279,16 +280,21 @@ def _override(owner: Any, until: ExitStack, **values: Any) -> None:
 
 
 def run_backward(loss: Tensor, seed: Tensor) -> None:
-    """Run `loss.backward(seed)` for a plain scalar. The public way imports sympy to check the seed's shape."""
-    torch.autograd._engine_run_backward(
-        (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
+    """Run `loss.backward(seed)` for a plain scalar on the CPU, without the Python code around the engine.
+
+    The public way imports sympy to check the seed's shape. torch's innermost function only logs, and prepares a
+    GPU's threads, so it is skipped too, unless its log is on or somebody has wrapped it.
+    """
+    run, graph = torch.autograd._engine_run_backward, torch.autograd.graph
+    if run is graph._engine_run_backward and not graph.log.isEnabledFor(logging.DEBUG):
+        run = torch.autograd.Variable._execution_engine.run_backward
+    run((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def mean_nll_size(node: Node) -> Tensor | None:
     """Return what an NllLoss node divided by, if it took a mean. This is quicker than `saved_value`."""
-    is_readable = node._saved_reduction == 1 and node._raw_saved_total_weight.unpack_hook is None
-    return node._saved_total_weight if is_readable else None
+    saved = node._raw_saved_total_weight
+    return saved.data if node._saved_reduction == 1 and saved.unpack_hook is None else None
 
 
 def own_tensors(modules: Sequence[nn.Module]) -> tuple[list[nn.Parameter], list[tuple[nn.Module, str, Tensor]]]:
@@ -323,12 +329,11 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 
 
-def next_sequence_number() -> int:
-    return torch.autograd._get_sequence_nr()
-
-
-# Counts changes in place, except those made through `.data` or by a fused optimizer. No `def`: it is called a lot.
+# These are called so often that a `def` around them would show. A version counts changes in place, except those made
+# through `.data` or by a fused optimizer.
 version: Callable[[Tensor], int] = attrgetter("_version")
+next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
 def output_shape(node: Node, output: int = 0) -> tuple[int, ...]:
@@ -369,8 +374,9 @@ def step_depth() -> int:
 
 
 def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """Return each tensor's norm, in one call."""
-    return torch._foreach_norm(tensors)
+    """Return each tensor's norm, in one call and without a graph."""
+    with torch._C._AutoDispatchBelowAutograd():  # as `no_grad`, and quicker
+        return torch._foreach_norm(tensors)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -47,9 +47,11 @@ def has_its_own_step(optimizer: Optimizer) -> bool:
 
 def scalar(loss: Any, source: str = "loss_fn") -> Tensor:
     """Return the loss as a tensor without dimensions, or raise an error that names its `source`."""
+    if isinstance(loss, Tensor) and loss.ndim == 0:
+        return loss
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise ValueError(f"{source} must return the mean loss as a scalar tensor, not {describe_value(loss)}")
-    return loss if loss.ndim == 0 else loss.reshape(())
+    return loss.reshape(())
 
 
 def describe_value(value: Any) -> str:

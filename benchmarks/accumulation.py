@@ -42,7 +42,7 @@ def by_hand(model, loss_fn, window):
 def overhead():
     model, window = models.mlp(), list(zip(IMAGES[:64].split(8), LABELS[:64].split(8), strict=True))
     runs = [cleared(model, by_hand, loss_fn, window), cleared(model, accumlab.accumulate, loss_fn, window, count)]
-    hand, ours = medians(runs, 1000, time.process_time)
+    hand, ours = medians(runs, 2000, time.process_time)
     yield "accumulate / a hand-written loop, tiny MLP, 8 × 8", ours / hand, 1.05, "×"
 
 

@@ -179,6 +179,7 @@ def test_step_depth():
 
 def test_norms():
     assert [norm.item() for norm in private.norms([torch.tensor([3.0, 4.0]), torch.zeros(2)])] == [5, 0]
+    assert private.norms([leaf()])[0].grad_fn is None
 
 
 def test_is_plain():
@@ -232,7 +233,15 @@ def test_written_by():
 def test_run_backward():
     x = leaf()
     private.run_backward(x.sum(), torch.tensor(0.25))
-    assert (x.grad == 0.25).all()
+    with mock.patch.object(*private.ENGINE, wraps=getattr(*private.ENGINE)) as watcher:
+        private.run_backward(x.sum(), torch.tensor(0.25))
+    assert (x.grad == 0.5).all() and watcher.call_count == 1
+
+
+def test_is_any_autocast_enabled():
+    with torch.autocast("cpu"):
+        assert private.is_any_autocast_enabled()
+    assert not private.is_any_autocast_enabled()
 
 
 def test_mean_nll_size():

@@ -13,7 +13,7 @@ from accumlab._torch_private import is_compiled
 from accumlab._training import Batch, Encode, JointLoss, scalar, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning, NotExactError
 from accumlab.exact.loss_checks import lengths_in
-from accumlab.exact.plan import Plan, autocast_off, backward
+from accumlab.exact.plan import Plan, autocast_off
 from accumlab.exact.replay import Replay, close
 from accumlab.exact.side_effects import Spy, weights_and_hooks_checked
 from accumlab.trace.events import exact_window
@@ -34,7 +34,7 @@ def run(plan: Plan, encode: Encode, joint_loss: JointLoss) -> Tensor:
             plan.look_at([loss])
             # This reaches the cache, and joint_loss's own parameters, such as a temperature. Those get their whole
             # gradient on every rank, which averaging leaves as it is.
-            backward([(loss, 1.0)], plan.scaler)
+            plan.backward([(loss, 1.0)])
             for index in reversed(range(1, len(plan.batches))):
                 cache.pass_on(index, cache.encode_again(index))
             last_backward = partial(cache.pass_on, 0, cache.encode_again(0))

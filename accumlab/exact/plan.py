@@ -15,7 +15,15 @@ from torch.overrides import has_torch_function_unary
 
 from accumlab._nodes import BATCHNORMS, COMPILED, DEEPEST, OPS, normalises_over_a_batch, walk
 from accumlab._rounding import LONG_SUM
-from accumlab._torch_private import is_replicated, local_part, own_tensors, run_backward, saved_value
+from accumlab._torch_private import (
+    is_any_autocast_enabled,
+    is_replicated,
+    local_part,
+    own_tensors,
+    run_backward,
+    saved_value,
+    version,
+)
 from accumlab._training import Batch
 from accumlab.exact.errors import NotExactError, warn
 from accumlab.exact.ranks import Ranks
@@ -25,6 +33,8 @@ from accumlab.exact.window import as_list
 
 Part = list[tuple[Tensor, float]]  # mean losses, each with its weight in the window
 _WIDE = (torch.float32, torch.float64)
+# These nodes only read the gradient that they get. A sum or a view may hand it on, to become a parameter's `.grad`.
+_ONLY_READ = {"NllLoss", "NllLoss2D", "MseLoss", "Mean", "Div"}
 
 _done_once: weakref.WeakKeyDictionary[nn.Module, set[object]] = weakref.WeakKeyDictionary()
 
@@ -37,19 +47,6 @@ def widened(loss: Tensor) -> Tensor:
 def weighted_sum(part: Sequence[tuple[Tensor, float]]) -> Tensor:
     first, *others = (widened(loss) * weight for loss, weight in part)
     return sum(others, first)
-
-
-def backward(part: Part, scaler: torch.amp.GradScaler | None) -> None:
-    loss, weight = part[0]
-    is_plain = loss.is_cpu and not has_torch_function_unary(loss) and not torch.is_autocast_enabled("cpu")
-    if is_plain and len(part) == 1 and scaler is None:  # a tiny model would notice one more node in its graph
-        loss = widened(loss)
-        run_backward(loss, torch.full_like(loss, weight))
-        return
-    total = weighted_sum(part)
-    scaled = total if scaler is None else scaler.scale(total)
-    with autocast_off(total.device.type):
-        scaled.backward()
 
 
 @contextmanager
@@ -80,6 +77,7 @@ class Plan:
         self._known = set(map(id, self.parameters))
         self._saved: list[tuple[Tensor, Tensor | None, Tensor | None]] = []  # a leaf, its `.grad`, and a copy of that
         self._warned: set[str] = set()
+        self._seeds: dict[tuple[float, torch.dtype], Tensor] = {}
 
     @property
     def is_split(self) -> bool:
@@ -181,13 +179,34 @@ class Plan:
                     "with the model's over the ranks: put it inside the wrapped model, or freeze it"
                 )
 
+    def backward(self, part: Part) -> None:
+        """Back-propagate the weighted sum of the losses."""
+        loss, weight = part[0]
+        is_ordinary = loss.is_cpu and loss.dtype in _WIDE and not has_torch_function_unary(loss)
+        if is_ordinary and len(part) == 1 and self.scaler is None and not is_any_autocast_enabled():
+            run_backward(loss, self._seed(loss, weight))  # a tiny model would notice one more node in its graph
+            return
+        total = weighted_sum(part)
+        scaled = total if self.scaler is None else self.scaler.scale(total)
+        with autocast_off(total.device.type):
+            scaled.backward()
+
+    def _seed(self, loss: Tensor, weight: float) -> Tensor:
+        """Return the weight as the loss's gradient. Micro-batches of one weight share it, where that is safe."""
+        if OPS[type(loss.grad_fn)] not in _ONLY_READ:
+            return torch.full_like(loss, weight)
+        seed = self._seeds.get(key := (weight, loss.dtype))
+        if seed is None or version(seed):  # a hook may have changed it in place
+            seed = self._seeds[key] = torch.full_like(loss, weight)
+        return seed
+
     def backward_each(self, forward: Callable[[int], Part], indices: Sequence[int]) -> None:
         """Back-propagate `forward(index)` for each micro-batch, and average the gradient over the ranks."""
         for index in indices[:-1]:
             if part := forward(index):
-                backward(part, self.scaler)
+                self.backward(part)
         part = forward(indices[-1]) if indices else []
-        last_backward = partial(backward, part, self.scaler) if part else None
+        last_backward = partial(self.backward, part) if part else None
         self.ranks.synchronise(last_backward, may_overlap=not self.has_nested_backward)
 
     def name_of(self, tensor: Tensor) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -145,13 +145,15 @@ def weights_and_hooks_checked(plan: Plan) -> Iterator[None]:
     weights: list[Tensor] = [weight for weight in plan.parameters if _is_readable(weight)] if plan.is_split else []
     before, types = _norms(weights), [weight.dtype for weight in weights]
     replacing: dict[int, tuple[Tensor, Callable[[Tensor], Any]]] = {}
-    with ExitStack() as stack:
-        for weight in filter(gradient_hooks, weights):
-            hooks = gradient_hooks(weight)
-            for key, hook in list(hooks.items()):
-                hooks[key] = partial(_note_if_it_replaces, replacing, key, weight, hook)
-                stack.callback(_put_back, hooks, key, hook)
+    hooked = [(weight, key, hook) for weight in weights for key, hook in gradient_hooks(weight).items()]
+    for weight, key, hook in hooked:
+        gradient_hooks(weight)[key] = partial(_note_if_it_replaces, replacing, key, weight, hook)
+    try:
         yield
+    finally:
+        for weight, key, hook in hooked:
+            if key in gradient_hooks(weight):  # it may have removed itself
+                gradient_hooks(weight)[key] = hook
     for weight, dtype, old, new in zip(weights, types, before, _norms(weights), strict=True):
         if old != new and weight.dtype == dtype and not math.isnan(old) and not _has_a_max_norm(plan, weight):
             plan.inexact(
@@ -179,8 +181,8 @@ def _is_readable(weight: Tensor) -> bool:
     return type(weight) is nn.Parameter and weight.is_floating_point() and weight.itemsize > 1 and not weight.is_meta
 
 
-def _norms(weights: list[Tensor]) -> list[float]:
-    return [norm.item() for norm in norms([weight.data for weight in weights])] if weights else []
+def _norms(weights: list[Tensor]) -> list[Any]:
+    return list(map(Tensor.tolist, norms(weights))) if weights else []
 
 
 def _note_if_it_replaces(replacing: dict[int, Any], key: int, weight: Tensor, hook: Any, gradient: Tensor) -> Any:
@@ -188,8 +190,3 @@ def _note_if_it_replaces(replacing: dict[int, Any], key: int, weight: Tensor, ho
     if (result := hook(gradient)) is not None and not gradient.is_sparse:
         replacing[key] = weight, hook
     return result
-
-
-def _put_back(hooks: dict[int, Any], key: int, hook: Any) -> None:
-    if key in hooks:
-        hooks[key] = hook

@@ -30,8 +30,8 @@ class Terms:
         everyone = [counts for own in by_rank for counts in own]
         self.totals = _totals(everyone)
         self.micro_batches = len(everyone)  # on all ranks
-        self.passes = [sum(any(counts.values()) for counts in own) for own in by_rank]
-        self.labelled = [index for index, counts in enumerate(self.counts) if any(counts.values())]
+        labelled = [[index for index, counts in enumerate(own) if any(counts.values())] for own in by_rank]
+        self.labelled, self.passes = labelled[plan.ranks.rank], list(map(len, labelled))
         self.are_several = ONLY not in self.totals
         self._has_gradient = False
         self._readings: dict[Any, list[Reading]] = {key: [] for key in self.totals}
@@ -73,10 +73,10 @@ class Terms:
 
     def _record(self, key: Any, loss: Tensor, count: float, batch: Batch) -> None:
         terms, readings = reductions_of(loss), self._readings[key]
-        has_a_sum = any(term and term.rows_summed for term in terms)
+        sums = [term for term in terms if term and term.rows_summed]
         # A copy, because a CUDA graph writes the next loss into the same memory. On a CPU, a number is quicker.
-        value = loss.item() if loss.is_cpu and readings else loss.detach().clone()
-        readings.append(Reading(count, value, terms, lengths_in(batch) if has_a_sum else ()))
+        value = loss.tolist() if loss.is_cpu and readings else loss.detach().clone()
+        readings.append(Reading(count, value, terms, lengths_in(batch) if sums else ()))
         self._links[key].look_at(loss, count, batch)
 
     def _by_key(self, losses: Any) -> dict[Any, Tensor]:

@@ -142,6 +142,23 @@ def test_float16_with_a_scaler_and_autocast_around_or_inside(device, around):
     assert loss.item() == pytest.approx(expected.item(), rel=2e-3)
 
 
+def test_micro_batches_of_one_weight_do_not_share_a_gradient_that_is_kept_or_changed():
+    def offset(model, batch):  # its gradient is a view of the loss's own
+        return cross_entropy(model, batch) + model.offset.view(())
+
+    def doubled(model, batch):
+        loss = cross_entropy(model, batch)
+        loss.register_hook(lambda gradient: gradient.mul_(2))
+        return loss
+
+    for loss_fn in (offset, doubled):
+        model, batch = mlp(), samples(12)
+        model.offset = nn.Parameter(torch.zeros(1, dtype=torch.float64))
+        reference, _ = big_batch(model, loss_fn, batch)
+        accumulate(model, loss_fn, split(batch, 3), labels)
+        assert error(model, reference) < 1e-12
+
+
 def test_backward_runs_outside_autocast():
     model, seen = mlp().float(), []
     model[0].weight.register_hook(lambda _: seen.append(torch.is_autocast_enabled("cpu")))

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from accumlab._plotting import GREY, INK, SLIDER, Picture, colours, literal, picture
 
@@ -43,6 +43,8 @@ class Scale:
             axes.set(**{f"{name}scale": "log"})
             axis.set_major_locator(LogLocator(numticks=6))
             axis.set_minor_locator(NullLocator())
+        else:  # never in steps of 2.5, which suit no count
+            axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if value < 1e6 else f"{value:.0e}"))
         if self.limits is None or self.ticks is not None:
             axis.set_ticks(self.ticks or ())

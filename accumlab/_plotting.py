@@ -80,9 +80,10 @@ def literal(text: str) -> str:
 def picture(
     title: str, columns: int = 1, *, height: float = 3.3, left: float = 0.85, gap: float = 0.3, legend: int = 0
 ) -> tuple[Picture, list[Axes]]:
-    """A titled row of axes, with room below for `legend` lines of a legend.
+    """Return a figure under `title`, and its row of axes, with room below for `legend` lines of a legend.
 
-    Margins are fixed, in inches, because a layout engine would double a slider's redraw time.
+    `height` and the margin `left` are in inches, and the `gap` between axes is a share of their width. Margins are
+    fixed, because a layout engine would draw every figure twice.
     """
     lines = textwrap.wrap(title, TITLE_WIDTH) or [""]
     top, bottom = 0.45 + 0.21 * len(lines), 0.58 + 0.25 * legend
@@ -109,7 +110,7 @@ def legend_below(figure: Figure, axes: Axes, columns: int = 4) -> None:
 
 
 def live_bundle(widget: Any, png: bytes, alt: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A widget, and a still picture for where widgets don't run."""
+    """Return a notebook's output: a widget, and a still picture for where widgets don't run."""
     bundle, metadata = png_bundle(png, alt)
     del bundle["text/html"]
     # Written out, because a widget of ipywidgets 7 has no bundle to ask for.

@@ -10,7 +10,9 @@ from accumlab.graph.fold import MOST_BOXES, Box, first_view, named, split
 from accumlab.graph.nodes import Snapshot, own_bytes, worst_state
 from accumlab.graph.render import escape
 
-MOST_OUTPUTS = 4
+# These keep a picture within a notebook's column. What goes beyond them is counted, or cut short.
+MOST_OUTPUTS, MOST_LEAVES, MOST_KINDS = 4, 3, 4  # boxes of outputs, leaves in a box, and operations named in one
+LINE_WIDTH, TITLE_WIDTH = 44, 80  # characters
 # Each state differs in words and border as well as colour. A heading has no state.
 _FILL = {"": "lightgrey", "alive": "orange", "freed": "white", "changed": "#7B2D8B", "unknown": "#EEEEEE"}
 _INK = {"freed": "#B22400", "changed": "white"}
@@ -50,10 +52,9 @@ def lines_of(box: Box) -> list[tuple[str, str]]:
     for state, group in groupby(saved, key=lambda tensor: tensor.state):
         tensors = list(group)
         what = ", ".join(tensor.label() for tensor in tensors)
-        if len(what) > 44:
-            what = (
-                f"{shorten_left(tensors[0].label(), 30)}, …" if state == "changed" else plural(len(tensors), "tensor")
-            )
+        if len(what) > LINE_WIDTH:
+            first = shorten_left(tensors[0].label(), 30)
+            what = f"{first}, …" if state == "changed" else plural(len(tensors), "tensor")
         size = own_bytes(tensors)
         texts = {
             "alive": f"saved: {what}" + (f" ({format_bytes(size)})" if size else ""),
@@ -72,11 +73,15 @@ def _operations(box: Box) -> list[str]:
     # The operations that save something come first: they are what the picture is about.
     telling = sorted(box.members, key=lambda node: not node.saved)
     kinds = list(dict.fromkeys(node.op.partition("Backward")[0] for node in telling))
-    return [plural(count, "operation") + times, shorten(", ".join(kinds[:4]) + ", …" * (len(kinds) > 4), 46)]
+    listed = ", ".join(kinds[:MOST_KINDS]) + ", …" * (len(kinds) > MOST_KINDS)
+    return [plural(count, "operation") + times, shorten(listed, 46)]
 
 
 def dot_source(graph: Snapshot, opened: Collection[str] = ()) -> str:
-    """`opened` has the names of the boxes to draw as their parts: `box_2` is the third box, and `box_2_0` its first."""
+    """Return the graph as Graphviz source.
+
+    `opened` has the names of the boxes to draw as their parts: `box_2` is the third box, and `box_2_0` its first part.
+    """
     top = {f"box_{place}": box for place, box in enumerate(boxes_of(graph))}
     closed: dict[str, Box] = {}
     frames = {name: _with_parts(name, box, opened, closed) for name, box in top.items()}
@@ -137,14 +142,15 @@ def _edges(graph: Snapshot, closed: dict[str, Box], shared_ids: set[int]) -> Ite
         leaf = graph.nodes[place]
         groups[tuple(fed)].append(f"{shorten_left(leaf.name or '', 34)} {list(leaf.shape or ())}")
     for number, (targets, names) in enumerate(groups.items()):
-        names = names if len(names) <= 3 else [*names[:2], f"and {len(names) - 2:,} more"]
+        if len(names) > MOST_LEAVES:
+            names[MOST_LEAVES - 1 :] = [f"and {len(names) - MOST_LEAVES + 1:,} more"]
         yield f"leaf{number} [label={_table([_row(name, 'lightblue') for name in names])}]"
         yield from (f'leaf{number} -> {target} [color="#5B9BB5"]' for target in targets)
 
 
 def _title(graph: Snapshot) -> str:
     largest = [escape(text) for text in list_largest(graph.by_module())]
-    separator = ", " if len("".join(largest)) < 80 else ",<br/>"
+    separator = ", " if len("".join(largest)) < TITLE_WIDTH else ",<br/>"
     notes = filter(None, [largest and f"largest: {separator.join(largest)}", escape(graph.caveat)])
     return f"<b>{escape(graph.summary())}</b><br/>" + "".join(f'<font point-size="10">{n}</font><br/>' for n in notes)
 

@@ -49,7 +49,7 @@ def worst_state(saved: Iterable[Saved]) -> State | None:
 
 
 def own_bytes(saved: Iterable[Saved]) -> int:
-    """Parameters are left out: they are there with or without the graph."""
+    """Return the bytes of saved tensors other than parameters, which are there with or without the graph."""
     return sum(tensor.bytes for tensor in saved if tensor.parameter is None)
 
 
@@ -87,7 +87,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, structure: Mapping[int, Operation], states: States, outputs: Sequence[tuple[int, Shape]]) -> Self:
-        """The nodes that `states` has. `outputs` pairs ids with shapes."""
+        """Join the `structure` of the nodes that `states` has with those states. `outputs` pairs ids with shapes."""
         position = {key: place for place, key in enumerate(states)}
         nodes = []
         for key, saved in states.items():
@@ -103,6 +103,7 @@ class Snapshot:
 
     @property
     def freed(self) -> bool:
+        """True if backward has freed a saved tensor."""
         return any(node.state == "freed" for node in self.nodes)
 
     @property
@@ -111,18 +112,18 @@ class Snapshot:
         return any(saved.state == "changed" for node in self.nodes for saved in node.saved)
 
     def by_module(self, depth: int | None = None) -> dict[str, int]:
-        """`saved_bytes` for each module, largest first. `depth=1` adds them up under the model's children."""
+        """Return each module's `saved_bytes`, largest first. `depth=1` adds them up under the model's children."""
         return totals_by_module(((node.module, node.saved_bytes) for node in self.nodes), depth)
 
     def summary(self) -> str:
         states = Counter(node.state for node in self.nodes)
         notes: dict[State, str] = {"freed": "freed", "changed": "changed in place", "unknown": "unknown"}
         parts = [plural(len(self.nodes), "node"), f"{format_bytes(self.saved_bytes)} saved for backward"]
-        return ", ".join(
-            parts + [f"{plural(states[key], 'node')} {note}" for key, note in notes.items() if states[key]]
-        )
+        parts += [f"{plural(states[key], 'node')} {note}" for key, note in notes.items() if states[key]]
+        return ", ".join(parts)
 
     def svg(self) -> str:
+        """Return the picture as SVG. It needs pygraphviz."""
         from accumlab.graph.draw import dot_source
 
         return render_dot(dot_source(self))

@@ -39,7 +39,7 @@ def render_dot(source: str) -> str:
 
 
 def dot_bundle(source: str, alt: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Sharp SVG where that is allowed, and a PNG, because JupyterLab hides SVG in a notebook that it doesn't trust."""
+    """Return a notebook's output: sharp SVG, and a PNG, because JupyterLab hides SVG in an untrusted notebook."""
     svg, png = render_dot(source), base64.b64encode(_render(source, "png")).decode()
     tag = image_tag("image/svg+xml", base64.b64encode(svg.encode()).decode(), alt)
     data = {"image/svg+xml": svg, "image/png": png, "text/html": tag, "text/plain": alt}

@@ -1,15 +1,18 @@
 """Copy an autograd graph, in a form that can be printed and drawn."""
 
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
 
 from accumlab._modules import require_model
 from accumlab._nodes import is_leaf
-from accumlab.graph.modules import infer_modules
-from accumlab.graph.nodes import Snapshot
+from accumlab.graph.nodes import Operation, Snapshot, States
 from accumlab.graph.state import read_states
 from accumlab.graph.structure import describe, in_forward_order, mark_of, node_of, shape_of
+
+WEIGHT_VIEWS = ("TBackward0", "ToCopyBackward0")  # what Linear and autocast do to a weight before they use it
 
 
 def snapshot(*tensors: Tensor, model: nn.Module | None = None) -> Snapshot:
@@ -36,7 +39,7 @@ def snapshot(*tensors: Tensor, model: nn.Module | None = None) -> Snapshot:
 
     operations = [describe(node, names.get(id(leaves.get(node)))) for node in nodes]
     states = read_states(nodes, parameters)
-    modules = infer_modules(operations, states, model) if model is not None else {}
+    modules = _infer_modules(operations, states, model) if model is not None else {}
     structure = {operation.id: replace(operation, module=modules.get(operation.id)) for operation in operations}
     outputs = [(mark_of(root).id, shape_of(tensor)) for root, tensor in zip(roots, tensors, strict=True)]
     caveat = "an operation without parameters counts with the layer before it" if any(modules.values()) else ""
@@ -54,3 +57,37 @@ def _require_graphs(tensors: tuple[Tensor, ...]) -> None:
                 "this tensor has no graph: it was detached, made under no_grad, or depends on nothing that "
                 "requires grad; pass the tensor that you would call backward on"
             )
+
+
+def _infer_modules(operations: Sequence[Operation], states: States, model: nn.Module) -> dict[int, str]:
+    """Return each operation's module, by id. A finished graph doesn't record them, so this goes by the parameters.
+
+    An operation that uses a parameter belongs to its module. One that uses none stays with its latest input's.
+    """
+    owners = _owners(model)
+    position = {operation.id: place for place, operation in enumerate(operations)}
+    weights = {operation.id: operation.name for operation in operations if operation.name in owners}
+    modules = {key: owners[name][0] for key, name in weights.items()}
+    uses: Counter[str | None] = Counter()
+    for operation in operations:
+        trained = [weights[parent] for parent in operation.inputs if parent in weights]
+        frozen = [saved.parameter for saved in states[operation.id] if saved.parameter in owners]
+        if trained and operation.op in WEIGHT_VIEWS:
+            weights[operation.id] = trained[0]
+        if used := trained or frozen:
+            # Tied weights, such as a language model's embedding and head, go to their modules in turn.
+            sharers = owners[used[0]]
+            modules[operation.id] = sharers[uses[used[0]] % len(sharers)]
+            uses[used[0]] += operation.id not in weights
+        elif known := [parent for parent in operation.inputs if parent in modules]:
+            modules[operation.id] = modules[max(known, key=position.__getitem__)]
+    return modules
+
+
+def _owners(model: nn.Module) -> dict[str | None, list[str]]:
+    """Return, for each parameter's name, every module that has the parameter."""
+    first_name = {id(parameter): name for name, parameter in model.named_parameters()}
+    owners: dict[str | None, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        owners[first_name[id(parameter)]].append(name.rpartition(".")[0])
+    return dict(owners)

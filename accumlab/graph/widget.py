@@ -21,8 +21,8 @@ class GraphWidget(anywidget.AnyWidget):
     svg = traitlets.Unicode().tag(sync=True)
     opened = traitlets.List(traitlets.Unicode()).tag(sync=True)
 
-    def __init__(self, graph: Snapshot) -> None:
-        super().__init__(svg=graph.svg())
+    def __init__(self, graph: Snapshot, svg: str) -> None:
+        super().__init__(svg=svg)
         self.observe(lambda change: self.set_trait("svg", render_dot(dot_source(graph, change.new))), "opened")
 
 
@@ -31,4 +31,5 @@ def with_widget(graph: Snapshot) -> tuple[dict[str, Any], dict[str, Any]]:
     data, metadata = graph.still()
     if "image/png" not in data or all(len(box.members) == 1 for box in boxes_of(graph)):
         return data, metadata
-    return live_bundle(GraphWidget(graph), base64.b64decode(data["image/png"]), data["text/plain"])
+    widget = GraphWidget(graph, data["image/svg+xml"])
+    return live_bundle(widget, base64.b64decode(data["image/png"]), data["text/plain"])

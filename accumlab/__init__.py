@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from accumlab.graph import snapshot
     from accumlab.memory import track_memory
     from accumlab.tools.checker import watch
-    from accumlab.tools.verifier import verify
+    from accumlab.tools.verifier.functions import verify
 
 __all__ = [
     "BatchNormWarning",
@@ -35,7 +35,7 @@ _PARTS = {
     "graph": ["snapshot"],
     "memory": ["track_memory"],
     "tools.checker": ["watch"],
-    "tools.verifier": ["verify"],
+    "tools.verifier.functions": ["verify"],
 }
 
 
@@ -54,7 +54,7 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Add the `%%check` and `%%step_through` cell magics. `%load_ext accumlab` calls this."""
-    from accumlab.tools.checker.run.magic import register
+    from accumlab.tools.checker.magic import register
 
     def step_through(line: str, cell: str) -> Any:
         """Run the cell, and play it line by line. Usage: %%step_through [--frames N] [--raises TEXT]"""

@@ -20,7 +20,7 @@ import tokenizers
 import torch
 import transformers
 
-from accumlab.tools.verifier.run.commands import verify_commands
+from accumlab.tools.verifier.commands import verify_commands
 
 ENVIRONMENT = Path(__file__).resolve().parents[1] / "build" / "programs"
 PYTHON = str(ENVIRONMENT / "bin" / "python")

@@ -19,7 +19,7 @@ import psutil
 from timing import medians, report
 
 from accumlab._text import format_error, text_table
-from accumlab.tools.verifier.run.commands import verify_commands
+from accumlab.tools.verifier.commands import verify_commands
 
 PYTHON = shlex.quote(sys.executable)
 LANGUAGE_MODEL = f"{PYTHON} {shlex.quote(str(Path(__file__).parents[1] / 'tests/verify/programs/language_model.py'))}"

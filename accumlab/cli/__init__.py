@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from accumlab._version import __version__
 from accumlab.cli import lab
-from accumlab.cli.arguments import Parser
+from accumlab.cli.options import Parser
 
-MODULES = ("lab", "verify", "check", "experiments")
+WITHOUT_TORCH = {"lab": ["lab"], "verify": ["tools"], "check": ["tools"]}  # the module that has each of these commands
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"accumlab {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     # The experiments load torch, which takes seconds.
-    for name in words[:1] if words and words[0] in MODULES else MODULES:
+    for name in WITHOUT_TORCH.get("".join(words[:1]), ["lab", "tools", "experiments"]):
         importlib.import_module(f"{__name__}.{name}").add_commands(commands)
     options, unknown = parser.parse_known_args(lab.join_values(words) if words[:1] == ["lab"] else words)
     if unknown and options.command != "lab":

@@ -13,8 +13,7 @@ import torch
 
 from accumlab import _device
 from accumlab._text import format_bytes
-from accumlab.cli.arguments import positive, positives, size_in_bytes
-from accumlab.cli.outputs import json_file, plot_file, require_replaceable, save_plot
+from accumlab.cli.options import add_json, plot_file, positive, positives, require_replaceable, save_plot, size_in_bytes
 from accumlab.experiments import (
     Comparison,
     Forecast,
@@ -70,7 +69,7 @@ def add_commands(commands: Any) -> None:
     for kind, parser in {"compare": compare, "leak": leaking}.items():
         parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best there is)")
         parser.add_argument("--limit", type=size_in_bytes, metavar="SIZE", help="pretend to have this memory, as 500MB")
-        parser.add_argument("--json", type=json_file(kind), metavar="FILE", help="save the result")
+        add_json(parser, kind)
     for parser in (compare, leaking, show):
         parser.add_argument("--plot", type=plot_file, metavar="FILE", help="save its plot: .png, .svg or .pdf")
 

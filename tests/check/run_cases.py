@@ -20,9 +20,9 @@ from pathlib import Path
 
 import torch
 
-from accumlab.tools.checker import Report
+from accumlab.tools.checker import Report, commands
 from accumlab.tools.checker.log import Log
-from accumlab.tools.checker.run import commands, in_process
+from accumlab.tools.launch.mailbox import Mailbox
 from accumlab.tools.launch.program import Ending
 
 PEERS = ("accelerate", "transformers", "lightning")
@@ -62,7 +62,7 @@ def start(script, folder, environment, main):
 
 
 def under_the_checker(script, folder):
-    with in_process.running({"folder": folder, "steps": None, "is_a_rank": False}):
+    with commands.watching(Mailbox(folder)):
         os._exit(run_as_main(script))
 
 
@@ -96,8 +96,8 @@ def in_forks(script, folder, main):
 def check(script):
     with tempfile.TemporaryDirectory() as folder:
         status = in_forks(script, folder, under_the_checker)
-        ending = Ending(status, f"exited with status {status}" if status else "")
-        checked = commands.fill_in(Report(Log()), Path(folder), ending)
+        ending = Ending(status, f"exited with status {status}" if status else "", Mailbox(folder).reports())
+        checked = commands.fill_in(Report(Log()), ending)
         checked.report.save(report := Path(folder, "report.json"))
         output = f"{Path(folder, 'log0').read_text()}\n{checked.report}"
         return {"status": checked.status, "output": output, **json.loads(report.read_text())}

@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import tempfile
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +32,16 @@ def test_the_report_gives_the_figures_the_meaning_the_checkers_line_and_the_less
     assert finding.kind == "misscaled-loss" and f"loops.py:{finding.line}" in repr(result)
     assert ".backward()" in finding.source
     assert "4.00× too large" in result._repr_mimebundle_()[0]["text/html"]
+
+
+def test_what_comes_from_the_program_stays_text_in_a_notebook():
+    def fails():
+        raise KeyError("<script>")
+
+    named = verify(model=lambda: nn.Sequential(OrderedDict({"<script>": mlp()})), candidate={"factor": 4})
+    for result in (named, accumlab.verify(fails, fails)):
+        page = result._repr_mimebundle_()[0]["text/html"]
+        assert "&lt;script&gt;" in page and "<script>" not in page
 
 
 def test_undecided_fails_an_assertion_too():

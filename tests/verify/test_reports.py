@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import accumlab
-from accumlab.tools.verifier.run.commands import verify_commands
+from accumlab.tools.verifier.commands import verify_commands
 from tests.verify.test_commands import PYTHON, TORCHRUN
 
 FOLDER = Path(__file__).parents[1] / "check" / "reports"

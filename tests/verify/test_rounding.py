@@ -3,7 +3,7 @@
 import shlex
 
 import accumlab
-from accumlab.tools.verifier.run.commands import verify_commands
+from accumlab.tools.verifier.commands import verify_commands
 from tests.verify.programs import touchy
 from tests.verify.test_commands import PROGRAMS, PYTHON, ROOT
 

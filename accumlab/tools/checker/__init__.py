@@ -2,6 +2,6 @@
 
 from accumlab.tools.checker.findings import KINDS, Finding
 from accumlab.tools.checker.report import Report
-from accumlab.tools.checker.run.watching import watch
+from accumlab.tools.checker.watching import watch
 
 __all__ = ["KINDS", "Finding", "Report", "watch"]

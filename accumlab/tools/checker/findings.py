@@ -1,10 +1,10 @@
 """The kinds of mistake, the findings and fixes that name them, and what is said where the checker can't tell."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
-from accumlab._files import lesson_path
+from accumlab.tools.report import Finding
 from accumlab.trace.places import Framework, Place
 
 _FREED, _GRAD, _SCALE = "01_backward_a_second_time", "02_grad_adds_up", "03_scaling_the_loss"
@@ -70,36 +70,6 @@ _USUAL_SECTIONS = {
     "unsynced-grad": Section.UNSYNCED,
     "coupled-split": Section.CACHE,
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One mistake, with its place and its fix.
-
-    In a checked notebook, `cell` counts code cells from 1, and `line` is within that cell.
-    """
-
-    kind: str
-    severity: str
-    file: str
-    line: int
-    message: str
-    fix: str
-    lesson: str
-    source: str = ""
-    cell: int | None = None
-    clock: int = field(default=0, repr=False, compare=False)  # where in the log the evidence is
-    section: str = ""  # a heading in the lesson
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """Findings that agree in this are reported once."""
-        return self.kind, self.file, self.cell, self.line
-
-    @property
-    def reading(self) -> str:
-        """The lesson to read, and the section in it."""
-        return lesson_path(self.lesson) + f', "{self.section}"' * bool(self.section)
 
 
 @dataclass(frozen=True)

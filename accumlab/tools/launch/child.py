@@ -3,74 +3,81 @@
 import _thread
 import atexit
 import ctypes
-import importlib
 import json
 import os
+import pickle
+import random
 import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from accumlab._patching import wrapped
-from accumlab.tools.launch.protection import Protection
+from accumlab._patching import after_import, wrapped
+from accumlab.tools.launch.mailbox import Mailbox
+from accumlab.tools.launch.protection import Protection, protected
 from accumlab.tools.launch.scratch import is_locked, scratch_folder
 
 BOOT = Path(__file__).parent / "boot"
 VARIABLE = "ACCUMLAB_LAUNCH"
-SECONDS_BETWEEN_POLLS = 0.1  # so long can a process outlive its launcher
+SECONDS_BETWEEN_POLLS = 0.1  # a process can outlive its launcher by this much
+# A tool follows one process inside its block, and reports to the mailbox. It is pickled to get there.
+Tool = Callable[[Mailbox], AbstractContextManager[Any]]
 
-_launch: dict[str, Any] = {}
 
-
-def environment(tool: str, settings: Any, lock: Path | None, protection: Protection | None) -> dict[str, str]:
-    """Return the variables that make a Python process call `start`.
-
-    It then enters `running(settings)` of the module `tool`. With a `lock`, it ends as soon as that is released.
-    """
-    launch = {"tool": tool, "settings": settings, "lock": lock and str(lock)}
-    launch["protection"] = protection and protection.arguments
+def environment(protection: Protection | None, **arguments: Any) -> dict[str, str]:
+    """Return the variables that make a Python process call `start` with this protection and these arguments."""
     python_path = os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")]))
+    encoded = json.dumps({"protection": protection and protection.arguments, **arguments}, default=str)
     temporary = {"TMPDIR": protection.temporary} if protection else {}
-    return {"PYTHONPATH": python_path, VARIABLE: json.dumps(launch), **temporary}
+    return {"PYTHONPATH": python_path, VARIABLE: encoded, **temporary}
+
+
+def start(protection: Any, lock: str | None, tool: str = "", folder: str = "", seed: int | None = None) -> None:
+    """Protect the user's files from this process, and have it end as soon as the `lock` is released.
+
+    `tool` is a pickle in hexadecimal, and `folder` is its mailbox. It is loaded once the program has imported torch,
+    because the program may first set variables that torch and NumPy read.
+    """
+
+    def load_the_tool() -> None:
+        for_good.enter_context(pickle.loads(bytes.fromhex(tool))(Mailbox(folder)))
+
+    for_good = ExitStack()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(for_good))  # or Python would undo it all as it shuts down
+    if protection:
+        for_good.enter_context(Protection(*protection).redirecting())
+    # multiprocessing's resource tracker ends by itself, once it has cleaned up after the others.
+    if lock and not any("multiprocessing.resource_tracker" in word for word in sys.orig_argv):
+        _end_with_the_launcher(Path(lock))
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: _end_with_the_launcher(Path(lock)))
+    if seed is not None:
+        random.seed(seed)
+        for_good.enter_context(after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed)))
+        for_good.enter_context(after_import("torch", lambda: sys.modules["torch"].manual_seed(seed)))
+    if tool:
+        sys.excepthook = _print_traceback
+        for_good.enter_context(after_import("torch", load_the_tool))
 
 
 @contextmanager
-def protecting_this_process(protection: Protection) -> Iterator[None]:
+def protecting_this_process(shared: Path) -> Iterator[Protection]:
     """Protect a function call, and the Python processes that it starts. Those end with the block."""
-    with ExitStack() as stack:
+    with protected(shared) as protection, ExitStack() as stack:
         lock = stack.enter_context(scratch_folder(inside=Path(protection.temporary))).lock
-        for name, value in environment("", None, lock, protection).items():
-            before = os.environ.get(name)
+        for name, value in environment(protection, lock=lock).items():
+            stack.callback(_set_variable, name, os.environ.get(name))
             os.environ[name] = value
-            if before is None:
-                stack.callback(os.environ.pop, name, None)
-            else:
-                stack.callback(os.environ.update, {name: before})
         with protection.in_this_process():
-            yield
+            yield protection
 
 
-def start() -> None:
-    """Protect the user's files from this process, and load the tool into it."""
-    for_good = ExitStack()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(for_good))  # or Python would undo it all as it shuts down
-    _launch.update(json.loads(os.environ[VARIABLE]))
-    if _launch["protection"]:
-        for_good.enter_context(Protection(*_launch["protection"]).redirecting())
-    # multiprocessing's resource tracker ends by itself, once it has cleaned up after the others.
-    if _launch["lock"] and not any("multiprocessing.resource_tracker" in word for word in sys.orig_argv):
-        _end_with_the_launcher()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=_end_with_the_launcher)
-    if _launch["tool"]:
-        for_good.enter_context(importlib.import_module(_launch["tool"]).running(_launch["settings"]))
-
-
-def wait_to_be_stopped(processes: int) -> NoReturn:
+def wait_to_be_stopped(mailbox: Mailbox, processes: int) -> NoReturn:
     """Ask for the program to be stopped once this many processes have asked.
 
     Exiting would upset the other ranks, and unwinding would run code such as a last checkpoint's.
@@ -79,24 +86,27 @@ def wait_to_be_stopped(processes: int) -> NoReturn:
         with suppress(ValueError, AttributeError, OSError):
             stream.flush()
     with suppress(OSError):
-        Path(_launch["lock"]).with_name(f"done-{os.getpid()}-{processes}").touch()
+        mailbox.post("stop", (os.getpid(), processes))
     while True:
         with suppress(BaseException):  # the program's own signal handlers may raise
             time.sleep(1)
 
 
 @contextmanager
-def at_the_end(callback: Callable[[], None]) -> Iterator[None]:
-    """Call `callback` as this process or a fork of it exits. A fork leaves by `os._exit`, which skips `atexit`."""
+def at_the_end(callback: Callable[[BaseException | None], None]) -> Iterator[None]:
+    """Call `callback` as this process or a fork of it exits, with the error that ended it, if any."""
+
+    def call() -> None:
+        callback(getattr(sys, "last_value", None))
 
     def exit_(original: Any, status: int) -> None:
         try:
-            callback()
+            call()
         finally:
             original(status)
 
-    atexit.register(callback)
-    with wrapped(os, "_exit", exit_):
+    atexit.register(call)
+    with wrapped(os, "_exit", exit_):  # a fork leaves that way, and skips `atexit`
         yield
 
 
@@ -112,9 +122,29 @@ def before_termination(callback: Callable[[], None]) -> None:
         signal.signal(signal.SIGTERM, terminate)
 
 
-def _end_with_the_launcher() -> None:
+def format_traceback(error: BaseException, is_hidden: Callable[[str], bool]) -> str:
+    """Return what Python would print for an error, without the frames whose file `is_hidden`."""
+    trace = traceback.TracebackException.from_exception(error)
+    trace.stack[:] = [frame for frame in trace.stack if not is_hidden(frame.filename)]
+    return "".join(trace.format())
+
+
+def _print_traceback(_: object, error: BaseException, __: object) -> None:
+    from accumlab.trace.places import is_a_wrapper  # it looks torch up, and the program may first set its path
+
+    sys.stderr.write(format_traceback(error, is_a_wrapper))
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _end_with_the_launcher(lock: Path) -> None:
     def watch() -> None:
-        while is_locked(Path(_launch["lock"])):
+        while is_locked(lock):
             time.sleep(SECONDS_BETWEEN_POLLS)
         os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -11,14 +12,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from accumlab._text import plural
 from accumlab.tools.launch import child, landlock
 from accumlab.tools.launch.command import Command, variables_set_by, with_first_on_python_path, with_output_files
+from accumlab.tools.launch.mailbox import Mailbox
 from accumlab.tools.launch.protection import protected
 from accumlab.tools.launch.scratch import scratch_folder
 
+Process = subprocess.Popen[Any]
+LAST_BYTES = 20_000  # of a program's output, which is enough to reach back past a launcher's own traceback
 SECONDS_FOR_OTHER_RANKS = 60.0  # at least, to take their steps once one has
 SECONDS_TO_DIE = 10.0  # for a killed process to give its GPU memory back
 SECONDS_BETWEEN_POLLS = 0.02  # too short to notice
@@ -26,55 +30,68 @@ SECONDS_FOR_A_SIGNAL = 0.5  # to end an idle process, if it was sent to the whol
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1") if hasattr(signal, name)]
 
 
-@dataclass(frozen=True)
-class Launch:
-    command: Command
-    tool: str  # a module with a context manager `running(settings)`
-    settings: Any  # plain data
-    folder: Path  # where the tool writes
-    is_cut_short: bool = True
-    allow_writes: bool = False
-    timeout: float | None = None
-    variables: Mapping[str, str] = field(default_factory=dict)  # defaults for the environment
-    while_waiting: Callable[[], None] = lambda: None
-    log: IO[bytes] | None = None  # without one, the program has the terminal, and gets accumlab's signals
-
-
 @dataclass
 class Ending:
     status: int | None = None  # None if the program was stopped
     problem: str = ""  # completes "the program ..."
+    reports: list[list[Any]] = field(default_factory=list)  # of the tool, by process
+    output: str = ""  # its end, if it was captured
     was_interrupted: bool = False
     kept_from_writing: list[str] = field(default_factory=list)
 
 
-def run(launch: Launch) -> Ending:
-    """Run a command. One that is cut short leaves no process behind, and any other is left to end by itself."""
+def run(
+    command: Command,
+    tool: child.Tool,
+    *,
+    shared: Path | None = None,
+    is_cut_short: bool = True,
+    is_captured: bool = False,
+    allow_writes: bool = False,
+    timeout: float | None = None,
+    seed: int | None = None,
+    variables: Mapping[str, str] = {},
+    while_waiting: Callable[[], None] = lambda: None,
+) -> Ending:
+    """Run a command. One that `is_cut_short` leaves no process behind, and any other is left to end by itself.
+
+    The tool may write in the folder `shared`. Unless its output `is_captured`, the program has the terminal, and gets
+    accumlab's signals. Each of its processes starts from the `seed`, and `variables` are defaults for its environment.
+    """
     ending, protection = Ending(), None
-    command = with_first_on_python_path(launch.command, child.BOOT)
+    command = with_first_on_python_path(command, child.BOOT)
     with ExitStack() as stack:
-        if launch.is_cut_short and not launch.allow_writes:
+        shared = shared or stack.enter_context(scratch_folder()).path
+        if is_cut_short and not allow_writes:
             environment = {**os.environ, **variables_set_by(command)}
-            protection = stack.enter_context(protected(launch.folder, environment, _name_among_ranks()))
+            protection = stack.enter_context(protected(shared, environment, _name_among_ranks()))
             command = with_output_files(command, protection.overlay.for_writing)
-        scratch = stack.enter_context(scratch_folder(inside=launch.folder))
-        ours = child.environment(
-            launch.tool, launch.settings, scratch.lock if launch.is_cut_short else None, protection
-        )
-        options: dict[str, Any] = {"env": {**launch.variables, **os.environ, **ours}, "shell": isinstance(command, str)}
-        if launch.log:
-            options |= {"stdin": subprocess.DEVNULL, "stdout": launch.log, "stderr": subprocess.STDOUT}
+        folder, lock = stack.enter_context(scratch_folder(inside=shared))
+        arguments = {"tool": pickle.dumps(tool).hex(), "folder": folder, "seed": seed}
+        ours = child.environment(protection, lock=lock if is_cut_short else None, **arguments)
+        options: dict[str, Any] = {"env": {**variables, **os.environ, **ours}, "shell": isinstance(command, str)}
+        if is_captured:
+            log = stack.enter_context((folder / "output").open("wb"))
+            options |= {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
             options["start_new_session"] = True  # so that Ctrl-C reaches only accumlab
-        start = partial(subprocess.Popen, command, close_fds=bool(launch.log), **options)
+        start = partial(subprocess.Popen, command, close_fds=is_captured, **options)
         process = landlock.start_restricted(start, protection.writable) if protection else start()
-        if launch.is_cut_short:
+        if is_cut_short:
             stack.callback(_kill_tree, process)
-        if not launch.log:
+        if not is_captured:
             stack.enter_context(_passing_signals_on(process, ending))
-        ending.problem = _wait(process, scratch.path, launch)
-        ending.status = process.poll()
+        mailbox = Mailbox(folder)
+        ending.problem = _wait(process, mailbox, timeout, while_waiting)
+        ending.status, ending.reports = process.poll(), mailbox.reports()
+        ending.output = _end_of(folder / "output") if is_captured else ""
     ending.kept_from_writing = protection.kept_from_writing if protection else []
     return ending
+
+
+def _end_of(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - LAST_BYTES))
+        return file.read().decode(errors="replace")
 
 
 def _name_among_ranks() -> str:
@@ -86,27 +103,26 @@ def _name_among_ranks() -> str:
     return hashlib.sha256(os.fsencode(Path(error_file).parents[1])).hexdigest()[:8] if error_file else ""
 
 
-def _wait(process: "subprocess.Popen[Any]", folder: Path, launch: Launch) -> str:
+def _wait(process: Process, mailbox: Mailbox, timeout: float | None, while_waiting: Callable[[], None]) -> str:
     """Return when every rank has its steps or the command ends, with what went wrong if anything did."""
     start, first_done = time.monotonic(), None
     while True:
-        status = process.poll()
-        asked = [int(path.name.rpartition("-")[2]) for path in folder.glob("done-*")]
-        launch.while_waiting()
+        status, asked = process.poll(), dict(mailbox.read("stop")).values()
+        while_waiting()
         seconds = time.monotonic() - start
         first_done = first_done or (seconds if asked else None)
-        if (asked and (len(asked) >= max(asked) or 0 in asked)) or status == 0:
+        if (asked and len(asked) >= max(asked)) or status == 0:
             return ""
         if status is not None:
             return f"was ended by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
         if first_done and seconds > first_done + max(SECONDS_FOR_OTHER_RANKS, first_done):
             return f"stalled, with only {len(asked)} of its {plural(max(asked), 'rank')} at the last step"
-        if launch.timeout and seconds > launch.timeout:
-            return f"had not taken its steps after {launch.timeout:g} s"
+        if timeout and seconds > timeout:
+            return f"had not taken its steps after {timeout:g} s"
         time.sleep(SECONDS_BETWEEN_POLLS)
 
 
-def _kill_tree(process: "subprocess.Popen[Any]") -> None:
+def _kill_tree(process: Process) -> None:
     """Kill without warning, because a program that is asked to stop may save a checkpoint."""
     try:
         import psutil
@@ -128,14 +144,14 @@ def _kill_tree(process: "subprocess.Popen[Any]") -> None:
 
 
 @contextmanager
-def _passing_signals_on(process: "subprocess.Popen[Any]", ending: Ending) -> Iterator[None]:
+def _passing_signals_on(process: Process, ending: Ending) -> Iterator[None]:
     """Let the program handle Ctrl-C and its like, and wait for it.
 
     A terminal signals the program too, and a second signal could break off the checkpoint that the first one started.
     So a signal is passed on only if an idle process beside the program has survived it.
     """
 
-    def start_bystander() -> "subprocess.Popen[Any]":
+    def start_bystander() -> Process:
         idle = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
         return subprocess.Popen(idle, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
 

@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 from accumlab._patching import replaced, wrapped
-from accumlab._text import listed
 from accumlab.tools.launch import landlock
 from accumlab.tools.launch.overlay import SYSTEM, Overlay
 from accumlab.tools.launch.redirection import redirecting
@@ -139,13 +138,6 @@ def protected(shared: Path, environment: Mapping[str, str] = os.environ, name: s
         _link_temporary_files(Path(protection.temporary))
         yield protection
         protection.finish(_cache_home(environment))
-
-
-def describe_kept(names: Sequence[str]) -> str:
-    """Return the report's line about the files that were not written, or nothing if there are none."""
-    here = Path.cwd().resolve()
-    shown = [str(Path(name).relative_to(here)) if Path(name).is_relative_to(here) else name for name in names]
-    return f"Kept from being written: {listed(shown)}. To write them, pass --allow-writes." if names else ""
 
 
 def _link_temporary_files(temporary: Path) -> None:

@@ -1,78 +1,48 @@
-"""What `verify` returns, and its report as plain text, as HTML and as JSON."""
+"""What `verify` returns, and what its report says."""
 
-import html
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from accumlab._files import lesson_path, write_json
-from accumlab._text import format_error, html_table, listed, plural, text_table, tinted_box, with_code
-from accumlab.tools.launch.protection import REFUSAL, describe_kept
+from accumlab._files import lesson_path
+from accumlab._text import format_error, listed, plural
+from accumlab.tools.launch.protection import REFUSAL
+from accumlab.tools.report import BaseReport, Part, entry, headline, note, quotation, table, together
 from accumlab.tools.verifier.judge.outcome import Compared, Difference, Judgement
-from accumlab.tools.verifier.trace import Finding, Run
+from accumlab.tools.verifier.trace import Run
 
 if TYPE_CHECKING:
     from accumlab._plotting import Picture
 
-FORMAT = 1
 LAST_LINES, LONGEST_LINE = 15, 300  # of a program's output: enough for the end of a traceback
+MOST_MODULES = 5  # more names would not fit a line
 HEADER = ["step", "samples", "gradient error", "norm ratio", "cosine", "the gradient"]
-COLOURS = {"same": "#009E73", "different": "#D55E00", "undecided": "#E69F00"}
 
 
-class Result:
+class Result(BaseReport):
     """The verdict on two runs, with what it rests on. It keeps no tensor and no model."""
+
+    _KIND, _FINDING_KEYS = "verify", (*BaseReport._FINDING_KEYS, "where")
 
     def __init__(self, judgement: Judgement, reference: Run, candidate: Run) -> None:
         runs = (reference, candidate)
+        super().__init__(list(dict.fromkeys(name for run in runs for name in run.kept_from_writing)))
         self.verdict = judgement.verdict
         self.differences = judgement.differences
         self.reason = judgement.doubt  # why it is undecided, or why later steps were not compared
         self.tolerance = judgement.tolerance.same
         self.errors = [compared.distance.error for compared in judgement.compared]
         self.changes = sorted({change for run in runs for trace in run.traces for change in trace.changes})
-        by_place = {(found.kind, found.where): found for trace in candidate.traces[::-1] for found in trace.findings}
+        by_place = {found.identity: found for trace in candidate.traces[::-1] for found in trace.findings}
         self.findings = list(by_place.values())
-        self.kept_from_writing = list(dict.fromkeys(name for run in runs for name in run.kept_from_writing))
         self._names: dict[str, str] = {run.role: run.name for run in runs}
         self._judgement, self._headline = judgement, _headline(judgement, reference)
         self._notes = _notes(judgement, runs, self.changes)
-        self._notes += filter(None, [describe_kept(self.kept_from_writing)])
         self._outputs = _outputs(runs) if self.verdict == "undecided" else []
-
-    def __repr__(self) -> str:
-        blocks = [self._headline]
-        for difference in self.differences:
-            lines = [f"step {difference.step}: {difference.what}: {difference.message}", *_details(difference)]
-            blocks.append("\n    ".join(lines))
-        if self.findings:
-            blocks.append("\n".join(["The checker, on the candidate:", *map(_finding, self.findings)]))
-        if self.errors:
-            blocks.append(text_table(HEADER, list(map(_row, self._judgement.compared))))
-        blocks.append("\n".join(self._notes))
-        blocks += ["\n    ".join([heading, *output.splitlines()]) for heading, output in self._outputs]
-        return "\n\n".join(filter(None, blocks))
 
     def __bool__(self) -> bool:
         raise TypeError('a result is neither true nor false; use result.assert_same(), or result.verdict == "same"')
-
-    def _repr_mimebundle_(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        verdict, _, rest = self._headline.partition(": ")
-        parts = [f"<p><b>{html.escape(verdict)}:</b> {with_code(rest)}</p>"]
-        for difference in self.differences:
-            first = f"<b>Step {difference.step}, {difference.what}:</b> {with_code(difference.message)}"
-            parts.append(tinted_box(COLOURS[self.verdict], first, *map(with_code, _details(difference))))
-        for found in self.findings:
-            first = f"The checker, on the candidate: <b>{html.escape(found.kind)}</b> at {html.escape(found.where)}"
-            source, fix = f"<code>{html.escape(found.source)}</code>", f"<b>Fix:</b> {with_code(found.fix)}"
-            parts.append(tinted_box("#777777", first, source, with_code(found.message), fix))
-        if self.errors:
-            parts.append(html_table(HEADER[:-1], [_row(step)[:-1] for step in self._judgement.compared]))
-        parts += [f"<small>{with_code(note)}</small><br>" for note in self._notes]
-        parts += [f"<p>{html.escape(heading)}</p><pre>{html.escape(output)}</pre>" for heading, output in self._outputs]
-        return {"text/html": f'<div class="tex2jax_ignore">{"".join(parts)}</div>', "text/plain": repr(self)}, {}
 
     def assert_same(self) -> None:
         """Raise AssertionError with the report, unless the verdict is "same". Undecided fails too."""
@@ -86,11 +56,17 @@ class Result:
 
         return plot_errors(self._judgement)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, atomically."""
-        document = {
-            "format": FORMAT,
-            "kind": "verify",
+    def _parts(self) -> Iterator[Part]:
+        yield headline(self._headline)
+        yield from map(_difference_as_part, self.differences)
+        if self.findings:
+            yield together(note("The checker, on the candidate:"), *map(self._finding_as_part, self.findings))
+        yield table(HEADER, list(map(_row, self._judgement.compared)))
+        yield together(*map(note, self._notes), note(self._note_on_files()))
+        yield from self._outputs
+
+    def _fields(self) -> dict[str, Any]:
+        return {
             "verdict": self.verdict,
             **self._names,
             "differences": list(map(asdict, self.differences)),
@@ -101,12 +77,10 @@ class Result:
                 {"step": step.step, "samples": step.samples, **step.distance._asdict(), "modules": step.errors}
                 for step in self._judgement.compared
             ],
-            "findings": list(map(asdict, self.findings)),
+            "findings": list(map(self._finding_as_json, self.findings)),
             "changes": self.changes,
-            "kept_from_writing": self.kept_from_writing,
             "text": repr(self),
         }
-        write_json(path, document)
 
 
 def _headline(judgement: Judgement, reference: Run) -> str:
@@ -186,11 +160,11 @@ def _later_steps(reference: Run) -> str:
     return f", and any step after {len(trace.steps)}{hint}"
 
 
-def _outputs(runs: Sequence[Run]) -> list[tuple[str, str]]:
+def _outputs(runs: Sequence[Run]) -> list[Part]:
     """Return the end of the output of the run that broke down, with a heading. If neither did, return both."""
     broken = [run for run in runs if run.crash or not run.steps]
     shown = [run for run in broken[:1] or runs if run.output.strip()]
-    return [(f"The end of the {run.role}'s output:", _last_lines(run.output)) for run in shown]
+    return [quotation(f"The end of the {run.role}'s output:", _last_lines(run.output)) for run in shown]
 
 
 def _last_lines(output: str) -> str:
@@ -201,13 +175,8 @@ def _last_lines(output: str) -> str:
     return "\n".join([line[:LONGEST_LINE] for line in lines[: next(ends, len(lines))] if line][-LAST_LINES:])
 
 
-def _details(difference: Difference) -> list[str]:
-    is_named = not difference.modules or f"`{difference.modules[0]}`" in difference.message
-    modules = [] if is_named or difference.what == "lr" else [f"modules: {listed(difference.modules, 5)}"]
-    return [*modules, *filter(None, [difference.meaning]), f"lesson: {lesson_path(difference.lesson)}"]
-
-
-def _finding(finding: Finding) -> str:
-    source = [f"{finding.line} | {finding.source}"] if finding.source else []
-    lines = [f"{finding.where}: {finding.kind}: {finding.message}", *source, f"fix: {finding.fix}"]
-    return "\n    ".join([*lines, f"lesson: {lesson_path(finding.lesson)}"])
+def _difference_as_part(found: Difference) -> Part:
+    is_named = not found.modules or f"`{found.modules[0]}`" in found.message
+    modules = "" if is_named or found.what == "lr" else listed(found.modules, MOST_MODULES)
+    details = {"modules": modules, "": found.meaning, "lesson": lesson_path(found.lesson)}
+    return entry(f"step {found.step}", found.what, found.message, details)

@@ -1,29 +1,24 @@
-"""The record of a run, as plain data, and the files through which processes pass it on.
+"""The record of a run, as plain data.
 
 A tensor is recorded as a *sketch*: a short vector that depends linearly on it. Two sketches lie as far apart as their
 tensors do, so a record's size doesn't grow with a parameter's. This module doesn't import torch.
 """
 
-import json
 import math
-import pickle
-import time
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from accumlab._files import write_atomically
+from accumlab.tools.launch.mailbox import Mailbox
+from accumlab.tools.report import Finding
 
 Sketch = np.ndarray
 Role = Literal["reference", "candidate", "probe"]  # the probe is the reference again, with other rounding
 Dealing = Literal["not dealt", "by row", "by batch"]  # how ranks take turns at the samples
 FIRST_STEPS = 3  # These are always compared. It takes three to see how often a scheduler is called
-SECONDS_FOR_A_RANK = 20.0  # how long one rank waits for another to post something, before it goes on without
+SEED = 0  # both runs start from it
 
 
 @dataclass
@@ -136,21 +131,6 @@ class Epoch:
         return max(0, self.samples // self.window - FIRST_STEPS) * self.window
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One of the checker's findings, with its place as a person would write it."""
-
-    kind: str
-    severity: str
-    file: str
-    line: int
-    where: str
-    source: str
-    message: str
-    fix: str
-    lesson: str
-
-
 @dataclass
 class Trace:
     """One process's record."""
@@ -186,8 +166,9 @@ class Settings:
     seeks_an_epochs_end: bool = False  # the user gave no number of steps
     short_epoch: Epoch | None = None  # the real epoch, if the run is to get a short one in its place
 
-    def path(self, name: str) -> Path:
-        return Path(self.folder, f"{self.role}-{name}")
+    @property
+    def mailbox(self) -> Mailbox:
+        return Mailbox(self.folder)
 
 
 @dataclass
@@ -220,42 +201,3 @@ class Run:
     def kinds(self) -> frozenset[str]:
         """The kinds of mistake that the checker found in it."""
         return frozenset(finding.kind for trace in self.traces for finding in trace.findings)
-
-
-class Board:
-    """Small facts that the processes of both runs tell each other, through files.
-
-    A collective would hang if only some ranks took part, and could not reach the other run.
-    """
-
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
-
-    def post(self, name: str, value: Any) -> None:
-        write_atomically(self._folder / f"{name}.json", json.dumps(value).encode())
-
-    def read(self, name: str, wait: bool = False) -> Any:
-        """Return None if nothing has been posted under that name."""
-        path, deadline = self._folder / f"{name}.json", time.monotonic() + SECONDS_FOR_A_RANK
-        while wait and not path.exists() and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return json.loads(path.read_bytes()) if path.exists() else None
-
-    def say(self, line: str) -> None:
-        """Leave a line of progress for the command to print."""
-        append_pickle(self._folder / "progress", line)
-
-    def lines(self) -> list[str]:
-        return list(read_pickles(self._folder / "progress"))
-
-
-def append_pickle(path: Path, value: object) -> None:
-    with path.open("ab") as file:
-        file.write(pickle.dumps(value))
-
-
-def read_pickles(path: Path) -> Iterator[Any]:
-    """Yield what has been appended to a file, up to its end or to where its writer was killed."""
-    with suppress(FileNotFoundError, EOFError, pickle.UnpicklingError), path.open("rb") as file:
-        while True:
-            yield pickle.load(file)

@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import importlib.util
+import json
 import os
 import sys
 
@@ -26,7 +27,7 @@ def _start() -> None:
     assert spec and spec.loader
     sys.modules["accumlab"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["accumlab"])
-    importlib.import_module("accumlab.tools.launch.child").start()
+    importlib.import_module("accumlab.tools.launch.child").start(**json.loads(os.environ["ACCUMLAB_LAUNCH"]))
 
 
 if __name__ == "sitecustomize":

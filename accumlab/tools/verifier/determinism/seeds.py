@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from accumlab._device import CPU, default_generator, gpus_in_use
-from accumlab.tools.verifier.trace import Board, Dealing, Settings
+from accumlab.tools.verifier.trace import Dealing, Settings
 
 _seed_python, _seed_numpy = random.seed, np.random.seed  # as they are before a run wraps them
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # the increment of the SplitMix64 generator
@@ -92,7 +92,7 @@ class Dealer:
     def __init__(self, settings: Settings) -> None:
         self.by_sampler: Dealing = "not dealt"
         self.seeds: dict[str, str] = {}  # that the program gave each library before it began to train
-        self._role, self._board = settings.role, Board(settings.folder)
+        self._role, self._mailbox = settings.role, settings.mailbox
         self._all_seeds: list[dict[str, str]] | None = None
 
     def dealing(self, library: str) -> Dealing:
@@ -104,20 +104,21 @@ class Dealer:
         """Return whether the ranks would draw different numbers, if they were left alone."""
         if self._all_seeds is None:
             self.tell_seeds()
-            told = (self._board.read(f"{self._role}-seeds-{rank}", wait=True) for rank in range(rank_and_world()[1]))
+            ranks = range(rank_and_world()[1])
+            told = (self._mailbox.latest(f"{self._role}-seeds-{rank}", wait=True) for rank in ranks)
             self._all_seeds = [seeds for seeds in told if seeds is not None]
         return library not in self.seeds or any(seeds.get(library) != self.seeds[library] for seeds in self._all_seeds)
 
     def agrees_with_rank_zero(self, name: str, value: str) -> bool:
         name = f"{self._role}-{name}"
         if rank_and_world()[0] == 0:
-            self._board.post(name, value)
-        return self._board.read(name, wait=True) in (value, None)
+            self._mailbox.post(name, value)
+        return self._mailbox.latest(name, wait=True) in (value, None)
 
     def tell_seeds(self) -> None:
         rank, world = rank_and_world()
-        if world > 1 and self._board.read(name := f"{self._role}-seeds-{rank}") is None:
-            self._board.post(name, self.seeds)
+        if world > 1 and self._mailbox.latest(name := f"{self._role}-seeds-{rank}") is None:
+            self._mailbox.post(name, self.seeds)
 
 
 def own_rows(dealing: Dealing, used: int, count: int) -> tuple[np.ndarray, int]:

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from accumlab._text import format_bytes
 from accumlab._torch_private import is_plain
+from accumlab.tools.launch.mailbox import Mailbox
 from accumlab.tools.verifier.distance import Pair, Tolerance, counterparts, distance_of, length
 from accumlab.tools.verifier.record.sketch import as_array, flat, gradient_sketch, is_sharded
-from accumlab.tools.verifier.trace import Parameter, Sketch, Step, append_pickle, read_pickles
+from accumlab.tools.verifier.trace import Parameter, Sketch, Step
 
 MOST_LOOKS = 16  # lengths kept for each parameter and step. A clip by hand reads `.grad` only a few times
 NO_LIMIT = 1e9  # an infinite limit is the usual way to measure the norm
@@ -92,8 +93,8 @@ class GradientSync:
     way each step is compared at equal weights and optimizer state, and whatever else moves the weights shows clearly.
     """
 
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox, self._folder = mailbox, mailbox.folder
         self._files = (self._folder / f"gradient-{count}.npy" for count in itertools.count())
         self._number, self._offers = 0, list[_Offer]()  # the step that was read last
 
@@ -102,14 +103,14 @@ class GradientSync:
         for (parameter, record), file in zip(update, self._files, strict=False):
             gradient = None if parameter.grad is None else flat(parameter.grad)
             if writes:
-                append_pickle(self._folder / f"gradient-{number}.index", _Offer(record, file, scale))
+                self._mailbox.post(f"gradient-{number}.index", _Offer(record, file, scale))
             if writes and gradient is not None:
                 np.save(file, as_array(gradient))
 
     def take(self, number: int, step: Step, update: Update, scale: float) -> bool:
         """Overwrite the gradients of the step's last update with the reference's. Return whether there were any."""
         if self._number != number:
-            self._number, self._offers = number, list(read_pickles(self._folder / f"gradient-{number}.index"))
+            self._number, self._offers = number, self._mailbox.read(f"gradient-{number}.index")
         order = counterparts([offer.parameter for offer in self._offers], step.parameters)[-len(update) :]
         matched = [(*own, self._offers[index]) for own, index in zip(update, order, strict=True) if index is not None]
         scale *= _own_factor([Pair("", offer.parameter, record) for _, record, offer in matched])

@@ -23,7 +23,7 @@ from accumlab.tools.verifier.record.inputs import from_graph
 from accumlab.tools.verifier.record.models import Models
 from accumlab.tools.verifier.record.schedules import Schedules
 from accumlab.tools.verifier.record.sketch import epsilon, gradient_sketch, sketch
-from accumlab.tools.verifier.trace import FIRST_STEPS, Board, Parameter, Settings, Step, Trace
+from accumlab.tools.verifier.trace import FIRST_STEPS, Parameter, Settings, Step, Trace
 from accumlab.trace import events
 
 EXTRA_STEPS = 10  # to wait for an optimizer that is stepped less often, such as a GAN's generator's
@@ -47,7 +47,7 @@ class Recorder:
         self.window = Step()  # what has happened since the last update
         self.saw_a_model = False
         self._settings, self._streams, self._progress = settings, streams, progress
-        self._gradient_sync, self._board, self._epochs = GradientSync(settings.folder), Board(settings.folder), epochs
+        self._gradient_sync, self._mailbox, self._epochs = GradientSync(settings.mailbox), settings.mailbox, epochs
         self._has_an_average = False
         trace.steps_wanted = settings.steps or FIRST_STEPS
         self._gradients, self._schedules = GradientHistory(), Schedules()
@@ -117,8 +117,8 @@ class Recorder:
         """Return the reference's loss if only rounding differs, because a line search would make much of that."""
         name, own = f"loss-{len(self.trace.steps)}-{self._turn}", loss.item() if isinstance(loss, Tensor) else loss
         if self._leads:
-            self._board.post(name, float(own))
-        shared = self._board.read(name)
+            self._mailbox.post(name, float(own))
+        shared = self._mailbox.latest(name)
         if shared is None or not math.isclose(shared, own, rel_tol=SAME_LOSS):
             shared = own
         return torch.full_like(loss, shared) if isinstance(loss, Tensor) else shared
@@ -227,22 +227,23 @@ class Recorder:
 
     def _step_added(self) -> None:
         """Check the disk at step 1, and decide at step 2 how many steps to take."""
-        trace, number = self.trace, len(self.trace.steps)
+        trace, number, mailbox = self.trace, len(self.trace.steps), self._mailbox
         self._epochs.step_begins(number)
         gradient_bytes = 4 * sum(parameter.numel() for parameter in self._in_optimizers() if parameter.requires_grad)
         if number == 1:
             if self._leads:
                 size = gradient_bytes * (self._settings.steps or FIRST_STEPS + 2)
                 self._gradient_sync.require_room(size)
-                self._board.say(f"its gradients will take about {format_bytes(size)} of temporary disk space")
-                self._board.post("average", self.models.has_a_copy_of(self._in_optimizers(), trace.steps[0].untrained))
-            self._has_an_average = bool(self._board.read("average", wait=self._settings.role == "reference"))
+                mailbox.post("progress", f"its gradients will take about {format_bytes(size)} of temporary disk space")
+                mailbox.post("average", self.models.has_a_copy_of(self._in_optimizers(), trace.steps[0].untrained))
+            self._has_an_average = bool(mailbox.latest("average", wait=self._settings.role == "reference"))
         if number == 2 and not self._settings.steps and (epoch := trace.epoch):
             is_cheap = epoch.steps <= LONGEST_EPOCH and gradient_bytes * epoch.steps <= MOST_BYTES_FOR_AN_EPOCH
             trace.needs_a_short_epoch = bool(epoch.left_out) and not is_cheap
             trace.steps_wanted = number if trace.needs_a_short_epoch else max(FIRST_STEPS, epoch.steps + 1)
         if trace.rank == 0:
-            self._board.say(f"step {number}" + f" of {trace.steps_wanted}" * bool(self._settings.steps or number > 2))
+            total = f" of {trace.steps_wanted}" if self._settings.steps or number > 2 else ""
+            mailbox.post("progress", f"step {number}{total}")
 
     def _in_optimizers(self) -> list[Tensor]:
         return [parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)]

@@ -4,7 +4,6 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from accumlab._dropout import dropout_off
 from accumlab._patching import wrapped
 from accumlab._torch_private import in_backward, in_func_transform
 from accumlab._training import has_weights
-from accumlab.tools.checker.run.watching import Watch
+from accumlab.tools.checker.watching import Watch
 from accumlab.tools.compiling import uncompiled
 from accumlab.tools.verifier.determinism.float32 import Float32
 from accumlab.tools.verifier.determinism.loading import Epochs, Loading
@@ -26,10 +25,9 @@ from accumlab.tools.verifier.determinism.torch_noise import TorchNoise
 from accumlab.tools.verifier.record.inputs import from_arguments, tensors_in
 from accumlab.tools.verifier.record.models import class_name, is_wrapper
 from accumlab.tools.verifier.record.recorder import Recorder
-from accumlab.tools.verifier.trace import Board, Finding, Input, Settings, Trace
+from accumlab.tools.verifier.trace import Input, Settings, Trace
 from accumlab.trace.events import BackwardBegins, OptimizerMade, subscribed
 from accumlab.trace.hooks import hooks_installed
-from accumlab.trace.places import label
 
 SHARDERS = {"FullyShardedDataParallel": "FSDP1", "DeepSpeedEngine": "DeepSpeed"}
 LAST_BIT = 1 + torch.finfo(torch.float32).eps
@@ -44,7 +42,7 @@ class Session:
 
     def __init__(self, settings: Settings, progress: Callable[[], None]) -> None:
         self.trace = Trace(changes={"fixed the random seeds"})
-        self._settings, self._folder = settings, Path.cwd()
+        self._settings = settings
         self._streams = Streams(Dealer(settings), self.trace.changes)
         self._epochs, self._other_noise = Epochs(settings, self.trace), OtherNoise(self._streams)
         self.recorder = Recorder(settings, self.trace, self._streams, self._epochs, progress)
@@ -69,7 +67,7 @@ class Session:
         watch, self._watch = self._watch, None
         if watch:
             watch.conclude(completed)
-            self.trace.findings = [self._portable(finding) for finding in watch.report.findings]
+            self.trace.findings = watch.report.findings
 
     def _patches(self) -> Iterator[AbstractContextManager[Any]]:
         streams = self._streams
@@ -97,18 +95,11 @@ class Session:
         except RuntimeError:  # watches can't be nested
             self.trace.notes.add("the checker's findings, because another watch was running")
 
-    def _portable(self, finding: Any) -> Finding:
-        file = Path(finding.file)
-        shown = file.relative_to(self._folder) if file.is_relative_to(self._folder) else file
-        where = label(str(shown), finding.cell, finding.line)
-        said = (finding.source, finding.message, finding.fix, finding.lesson)
-        return Finding(finding.kind, finding.severity, finding.file, finding.line, where, *said)
-
     def _replaces(self, half: str) -> None:
         if half not in self.trace.half:
             self.trace.half.add(half)
             self.trace.changes.add(f"computed in float32 in place of {half}")
-            Board(self._settings.folder).post("half", half)  # a program that crashes on it may leave no trace
+            self._settings.mailbox.post("half", half)  # a program that crashes on it may leave no trace
 
     def _module_made(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
         original(module, *args, **kwargs)

@@ -3,7 +3,6 @@
 import math
 import numbers
 import threading
-import traceback
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -12,13 +11,11 @@ import torch
 from accumlab._device import RandomState, gpus_in_use
 from accumlab._state import preserved
 from accumlab.tools.launch import child
-from accumlab.tools.launch.protection import protected
 from accumlab.tools.verifier.determinism import seeds
+from accumlab.tools.verifier.experiment import compare
 from accumlab.tools.verifier.record.session import Session
 from accumlab.tools.verifier.report import Result
-from accumlab.tools.verifier.run.experiment import compare
-from accumlab.tools.verifier.run.startup import SEED
-from accumlab.tools.verifier.trace import Run, Settings
+from accumlab.tools.verifier.trace import SEED, Run, Settings
 from accumlab.trace.places import is_torch_or_ours
 
 _verifying = threading.Lock()
@@ -28,20 +25,40 @@ class _HasAllSteps(BaseException):
     """Unwinds the training once it has its steps. It is no Exception, so that the program's handlers let it through."""
 
 
-def verify_functions(
+def verify(
     reference: Callable[[], object],
     candidate: Callable[[], object],
-    steps: int | None,
-    tolerance: float | None,
-    ignore: Collection[str],
-    allow_writes: bool,
+    *,
+    steps: int | None = None,
+    tolerance: float | None = None,
+    ignore: Collection[str] = (),
+    allow_writes: bool = False,
 ) -> Result:
+    """Call two functions that train, stop each after a few optimizer steps, and compare what they did.
+
+    By default those are the first steps, an epoch's last and the next epoch's first. With `steps`, they are that many
+    from the start. `tolerance` is the relative error that still counts as the same. `ignore` lists kinds of the
+    checker's findings that are not to stand in the way of "same".
+
+    Random state is put back afterwards, and so are models and optimizers that were made before the call. No file is
+    written, unless `allow_writes` is true.
+
+    >>> def train(size):
+    ...     model = torch.nn.Linear(1, 1)
+    ...     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    ...     for x in torch.ones(8, 1).split(size):
+    ...         model(x).mean().backward()  # not divided
+    ...     optimizer.step()
+    >>> accumlab.verify(lambda: train(8), lambda: train(2)).verdict
+    'different'
+    """
+
     def run(settings: Settings) -> Run:
         function = candidate if settings.role == "candidate" else reference
         restore()
         if allow_writes:
             return _run(function, settings)
-        with protected(Path(settings.folder)) as protection, child.protecting_this_process(protection):
+        with child.protecting_this_process(Path(settings.folder)) as protection:
             done = _run(function, settings)
         done.kept_from_writing = protection.kept_from_writing
         return done
@@ -100,15 +117,9 @@ def _call(function: Callable[[], object], session: Session, run: Run) -> None:
     except (Exception, SystemExit) as error:
         has_ended_well = isinstance(error, SystemExit) and not error.code
         if not has_ended_well and not session.recorder.is_done:
-            run.crash, run.output = f"raised {type(error).__name__}", _traceback(error)
+            run.crash, run.output = f"raised {type(error).__name__}", child.format_traceback(error, is_torch_or_ours)
     session.conclude(completed=not run.crash)
 
 
 def _name(function: Callable[[], object]) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-
-
-def _traceback(error: BaseException) -> str:
-    trace = traceback.TracebackException.from_exception(error)
-    trace.stack[:] = [frame for frame in trace.stack if not is_torch_or_ours(frame.filename)]
-    return "".join(trace.format())

@@ -9,7 +9,7 @@ from accumlab.tools.launch.scratch import scratch_folder
 from accumlab.tools.verifier.distance import Tolerance
 from accumlab.tools.verifier.judge.verdict import judge, why_it_failed
 from accumlab.tools.verifier.report import Result
-from accumlab.tools.verifier.trace import FIRST_STEPS, Board, Run, Settings
+from accumlab.tools.verifier.trace import FIRST_STEPS, Run, Settings
 
 
 def compare(
@@ -41,7 +41,7 @@ def compare(
     kinds, precisions = require_kinds(ignore), set()
     with scratch_folder() as scratch:
         reference, candidate = run_both(in_float32=True)
-        half = Board(reference.settings.folder).read("half")
+        half = reference.settings.mailbox.latest("half")
         if half and (reference.crash or candidate.crash):  # it may be float32 that the program can't run in
             reference, candidate = run_both(in_float32=False)
             precisions.add(half)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from accumlab._patching import after_import
 from accumlab.tools.checker.log import Log
-from accumlab.tools.checker.report.report import Report, Way
+from accumlab.tools.checker.report import Report, Way
 from accumlab.tools.checker.rules import judge
 from accumlab.trace.events import BackwardEnds, StepEnds, subscribed
 

@@ -1,12 +1,15 @@
-"""Options that name a file to write. Each replaces only an earlier output of its own kind."""
+"""Types of options that the commands share. One that names a file to write replaces only an output of its own kind."""
 
 import argparse
 import io
 import json
+import math
 import os
-from collections.abc import Callable
+import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from accumlab._files import write_atomically
 
@@ -15,9 +18,40 @@ PLOT_MARK = "Plotted by accumlab"  # in a plot's metadata
 LARGEST_OUTPUT = 200e6  # bytes. A larger file is not read to find out what it is
 
 
-def json_file(kind: str) -> Callable[[str], Path]:
-    """Return an argument type for the JSON that has this "kind"."""
-    return lambda text: _output_file(text, kind)
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)  # an abbreviation would break when a flag is added
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"accumlab: {message} (see `{self.prog} --help`)\n")
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 1 or more")
+    return int(text)
+
+
+def positives(text: str) -> list[int]:
+    return [positive(part) for part in text.split(",")]
+
+
+def above_zero(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def size_in_bytes(text: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt])(i?)b", text.strip().lower())
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB, 24GB or 80GiB")
+    return float(found[1]) * (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1)
+
+
+def add_json(parser: argparse.ArgumentParser, kind: str) -> None:
+    parser.add_argument("--json", type=partial(_output_file, kind=kind), metavar="FILE", help="also save the result")
 
 
 def plot_file(text: str) -> Path:

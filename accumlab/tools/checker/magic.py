@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from accumlab._shell import Cell, notebook_cells
-from accumlab.tools.checker.run.watching import Watch
+from accumlab.tools.checker.watching import Watch
 
 _runs = count(1)
 

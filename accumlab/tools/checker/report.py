@@ -1,47 +1,40 @@
 """What the checker found, what it saw, and what it could not judge."""
 
-import html
-import os
-import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
-from accumlab._files import write_json
-from accumlab._text import joined, plural, text_table, tinted_box, with_code
-from accumlab.tools.checker.findings import KINDS, Finding, NotChecked, require_kinds
+from accumlab._text import joined, plural
+from accumlab.tools.checker.findings import KINDS, NotChecked, require_kinds
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules import Judgement
-from accumlab.tools.launch.protection import describe_kept
-from accumlab.trace.places import label
+from accumlab.tools.report import BaseReport, Finding, Part, headline, note, table, together
 
 if TYPE_CHECKING:
     from accumlab._plotting import Picture
 
 Verdict = Literal["findings", "clean", "partly judged", "not judged"]
 Way = Literal["command", "magic", "watch"]  # how the checker was started, which decides how its advice is put
-Where = Callable[[Finding], str]
 
-FORMAT = 1
 MOST_NOTES = 20  # more than a screen of what was not judged would hide the findings
 SHORT_RUN = 8  # steps. A leak shows only once a variable has been seen to grow past several graphs
 _WAIVERS = {"command": "--ignore {}", "magic": "%%check --ignore {}", "watch": 'watch(ignore=["{}"])'}
-_COLOURS = {"error": "#D55E00", "warning": "#E69F00"}
 _INHERITED = (
     "`.grad` already held gradient from earlier code, such as another cell, and the first step used that too. The loop "
     "itself was judged without it. To start clean, call `zero_grad()` before the loop."
 )
 
 
-class Report:
+class Report(BaseReport):
+    """The checker's verdict on one run, with its findings. It keeps no tensor and no model."""
+
+    _KIND, _FINDING_KEYS = "check", (*BaseReport._FINDING_KEYS, "cell", "section")
+
     def __init__(self, log: Log, ignore: Iterable[str] = (), way: Way = "watch") -> None:
+        super().__init__()
         self._ignore = require_kinds(ignore)
         self.judgement = Judgement(not_checked=[NotChecked("anything", "the watch has not ended yet")])
-        self.kept_from_writing: list[str] = []
         self._log, self._way = log, way
-        self._folder = Path.cwd()  # paths are shown from where the run began
 
     @property
     def findings(self) -> list[Finding]:
@@ -80,11 +73,6 @@ class Report:
     def _not_waived(self) -> list[NotChecked]:
         return [item for item in self.judgement.not_checked if not item.kinds or set(item.kinds) - self._ignore]
 
-    def _where(self, finding: Finding) -> str:
-        file = Path(finding.file)
-        shown = file.relative_to(self._folder) if file.is_relative_to(self._folder) else file
-        return label(str(shown), finding.cell, finding.line)
-
     def _headline(self) -> str:
         """Return the verdict as a sentence, followed by what the checker saw."""
         run, ignored, not_checked = self.judgement, self.ignored, self._not_waived
@@ -117,72 +105,35 @@ class Report:
         option = _WAIVERS[self._way].format(",".join(sorted(kinds)))
         return f"If you know that this is right, waive it with `{option}`."
 
-    def _parts(self) -> tuple[str, list[Finding], list[str], Where]:
+    def _parts(self) -> Iterator[Part]:
+        verdict = headline(self._headline())
+        rows = [[found.severity, found.kind, self._where(found), found.lesson] for found in self.findings]
         not_checked = self.not_judged if self.findings else self.not_judged[1:]  # the headline has the first
         notes = [f"Could not judge {item}" for item in not_checked]
-        notes += _INHERITED * self._log.inherited_gradient, self._how_to_waive(), describe_kept(self.kept_from_writing)
-        return self._headline(), self.findings, list(filter(None, notes)), self._where
+        notes += _INHERITED * self._log.inherited_gradient, self._how_to_waive(), self._note_on_files()
+        # A page is read from its top. A terminal shows the end of a text, so that has the summary and the verdict.
+        yield verdict._replace(text="")
+        yield from map(self._finding_as_part, self.findings)
+        yield table(["severity", "kind", "where", "lesson"], rows)._replace(html="")
+        yield together(verdict._replace(html=""), *map(note, notes))
 
-    def __repr__(self) -> str:
-        return as_text(*self._parts())
-
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        page = as_html(*self._parts())
-        graph = next((crash.graph for crash in self._log.crashes if crash.graph), None)
-        if self.findings and graph and "text/html" in (drawn := graph.still()[0]):
-            page += drawn["text/html"]
-        elif self._log.backward_calls:
-            from accumlab._plotting import png_bundle
-
-            picture = self.plot()
-            page += png_bundle(picture.png(), picture.alt)[0]["text/html"]
-        return {"text/html": f'<div class="tex2jax_ignore">{page}</div>', "text/plain": repr(self)}, {}
-
-    def plot(self) -> "Picture":
-        """The log around the first finding: backward calls against the steps that used them."""
-        from accumlab.tools.checker.report.picture import plot_log
-
-        return plot_log(self._log, self.findings)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, atomically."""
-        findings = [{key: value for key, value in asdict(f).items() if key != "clock"} for f in self.findings]
-        document = {
-            "format": FORMAT,
-            "kind": "check",
+    def _fields(self) -> dict[str, Any]:
+        return {
             "verdict": self.verdict,
-            "findings": findings,
+            "findings": list(map(self._finding_as_json, self.findings)),
             "seen": self.seen,
             "not_judged": self.not_judged,
             "ignored": self.ignored,
-            "kept_from_writing": self.kept_from_writing,
         }
-        write_json(path, document)
 
+    def _picture_as_html(self) -> str:
+        graph = next((crash.graph for crash in self._log.crashes if crash.graph), None)
+        if self.findings and graph and "text/html" in (drawn := graph.still()[0]):
+            return drawn["text/html"]
+        return self.plot()._repr_mimebundle_()[0]["text/html"] if self._log.backward_calls else ""
 
-def as_text(headline: str, findings: Sequence[Finding], notes: Sequence[str], where: Where) -> str:
-    lines = []
-    for finding in findings:
-        lines.append(f"{where(finding)}: {finding.kind}: {finding.message}")
-        lines += [f"    {finding.line} | {finding.source}"] if finding.source else []
-        lines += [f"    fix: {finding.fix}", f"    lesson: {finding.reading}", ""]
-    if findings:
-        rows = [[finding.severity, finding.kind, where(finding), finding.lesson] for finding in findings]
-        lines += [text_table(["severity", "kind", "where", "lesson"], rows), ""]
-    return "\n".join([*lines, headline, *notes])
+    def plot(self) -> "Picture":
+        """Draw the log around the first finding: the backward calls against the steps that used them."""
+        from accumlab.tools.checker.picture import plot_log
 
-
-def as_html(headline: str, findings: Sequence[Finding], notes: Sequence[str], where: Where) -> str:
-    verdict, _, rest = re.split(r"(?<=[.:])( )", headline, maxsplit=1)
-    parts = [f"<p><b>{html.escape(verdict)}</b> {with_code(rest)}</p>"]
-    for finding in findings:
-        lines = [
-            f"<b>{finding.kind}</b> ({finding.severity}) at {html.escape(where(finding))}",
-            f"<code>{html.escape(finding.source)}</code>",
-            with_code(finding.message),
-            f"<b>Fix:</b> {with_code(finding.fix)}",
-            f"<b>Lesson:</b> {html.escape(finding.reading)}",
-        ]
-        parts.append(tinted_box(_COLOURS[finding.severity], *lines))
-    parts += [f"<small>{with_code(note)}</small><br>" for note in notes]
-    return "".join(parts)
+        return plot_log(self._log, self.findings)

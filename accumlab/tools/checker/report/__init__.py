@@ -1,5 +1,0 @@
-"""Show what was found: the verdict, text, a picture and JSON."""
-
-from accumlab.tools.checker.report.report import Report
-
-__all__ = ["Report"]

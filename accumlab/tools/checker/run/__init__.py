@@ -1,1 +1,0 @@
-"""Ways to run a loop under the checker: a block, a script, a notebook, a cell."""

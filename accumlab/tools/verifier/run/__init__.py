@@ -1,1 +1,0 @@
-"""Start two functions or two commands, and stop them again."""

@@ -137,7 +137,8 @@ def test_one_parameter_is_named_however_small_its_gradient():
 
     verify(model=Scaled).assert_same()
     found = only(verify(model=Scaled, candidate={"before_step": quadrupled}), "gradient")
-    assert found.message.startswith("only `logit_scale` differs: 4.00× too large") and found.error < 1e-4
+    assert found.message.startswith("only `logit_scale` differs: 4.00× too large (whole gradient: error ")
+    assert found.error < 1e-4
 
 
 def ragged(size, tail):

@@ -1,6 +1,7 @@
 """The gradient's error by module and step, against the tolerance."""
 
 import math
+import re
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -51,7 +52,8 @@ def _title(judgement: Judgement) -> str:
     if judgement.verdict == "undecided":
         return f"Undecided: {judgement.doubt}"
     first = judgement.differences[0]
-    return f"Different at step {first.step}: {first.message.partition(' (error')[0].replace('`', '')}"
+    without_figures = re.sub(r" \([^()]*cosine[^()]*\)$", "", first.message)
+    return f"Different at step {first.step}: {without_figures.replace('`', '')}"
 
 
 def _worth_showing(compared: list[Compared]) -> list[Compared]:

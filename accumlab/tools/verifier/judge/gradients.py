@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ OF_ITS_MODEL = 0.001  # the same, where the whole layer's gradient is zero in th
 NOISE_EPSILONS, NOISE_ANGLE = 100, 0.1
 ONE_LENGTH = 10  # gradients whose lengths are within this many tolerances at every step were clipped to one limit
 ANGLE_OF_A_FACTOR = 0.02  # a report calls a change of length a plain factor if the angle is under this share of it
+Extent = Literal["a part", "the whole", "every parameter"]  # the last if all are off by one factor
 
 
 class Measurement(NamedTuple):
@@ -106,20 +107,21 @@ def hidden_factor(steps: Sequence[Sequence[Pair]], tolerance: Tolerance) -> floa
     return ours[-1] / theirs[-1] if theirs and ours and not is_matched else None
 
 
-def describe(pairs: Sequence[Pair], measurement: Measurement, tolerance: Tolerance) -> tuple[str, bool]:
-    """Return how a gradient differs, in words, and whether that is by one factor for all parameters."""
+def describe(pairs: Sequence[Pair], measurement: Measurement, tolerance: Tolerance) -> tuple[str, Extent]:
+    """Return how a gradient differs, in words, and how much of it those words are about."""
     distance, wrong = measurement.distance, modules_of(measurement.wrong)
     if math.isnan(distance.error):
-        return "the gradient is not finite in one run only", False
+        return "the gradient is not finite in one run only", "the whole"
     if distance.ratio in (0, math.inf):
-        return f"the {'reference' if distance.ratio else 'candidate'}'s gradient is all zero", False
+        return f"the {'reference' if distance.ratio else 'candidate'}'s gradient is all zero", "the whole"
     right = [pair for pair in pairs if not distance_of([pair]).error > tolerance.same]
     right = [pair for pair in right if pair.reference.gradient.any() and pair.module not in wrong]
     if right and 0 < len(wrong) <= max(3, len(modules_of(right))):  # a list names three
         size = _size(distance_of(measurement.wrong), tolerance)
-        return f"only {listed(wrong)} {'differs' if len(wrong) == 1 else 'differ'}: {size}", False
-    is_a_factor = _is_a_factor(distance, tolerance)
-    return f"{'every' if is_a_factor else 'the'} gradient is {_size(distance, tolerance)}", is_a_factor
+        return f"only {listed(wrong)} {'differs' if len(wrong) == 1 else 'differ'}: {size}", "a part"
+    if _is_a_factor(distance, tolerance):
+        return f"every gradient is {_size(distance, tolerance)}", "every parameter"
+    return f"the gradient is {_size(distance, tolerance)}", "the whole"
 
 
 def _is_a_factor(distance: Distance, tolerance: Tolerance) -> bool:

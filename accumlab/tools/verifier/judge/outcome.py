@@ -1,7 +1,6 @@
 """The outcome of comparing two runs, as plain data."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from accumlab._text import format_error
@@ -29,12 +28,10 @@ class Difference:
     cosine: float | None = None
 
 
-def measured(
-    what: What, step: int, message: str, meaning: str, lesson: str, modules: Iterable[str], distance: Distance
-) -> Difference:
-    """Return a difference whose message ends with the figures of its distance."""
+def measured(difference: Difference, distance: Distance, scope: str = "") -> Difference:
+    """Add the figures of a distance. `scope` says what they are of, if that is more than the message names."""
     figures = f"error {format_error(distance.error)}, norm ratio {distance.ratio:#.3g}, cosine {distance.cosine:.4f}"
-    return Difference(what, step, f"{message} ({figures})", meaning, lesson, tuple(modules), *distance)
+    return replace(difference, message=f"{difference.message} ({scope}{figures})", **distance._asdict())
 
 
 class Compared(NamedTuple):

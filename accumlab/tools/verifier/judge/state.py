@@ -108,14 +108,16 @@ class Weights:
         if not wrong:
             return None
         message = f"the weights of {listed(modules_of(wrong))} differ {when} the step"
-        return measured("weights", step, message, meaning, ORDER, modules_of(wrong), distance_of(wrong, when))
+        return measured(
+            Difference("weights", step, message, meaning, ORDER, modules_of(wrong)), distance_of(wrong, when)
+        )
 
 
 def compare_clips(step: int, pairs: Sequence[Pair], tolerance: Tolerance) -> Difference | None:
     """Compare the clipped gradients, and then the clips, which count even if these gradients are too short for them."""
     if (clipped := measure(pairs, tolerance, {}, "applied")).distance.error > tolerance.doubtful:
         message = "the gradients agree before clipping, and differ after it"
-        return measured("gradient", step, message, "", ORDER, modules_of(clipped.wrong), clipped.distance)
+        return measured(Difference("gradient", step, message, "", ORDER, modules_of(clipped.wrong)), clipped.distance)
     if wrong := [pair for pair in clipped_unalike(pairs) if not _may_be_clipped_by_hand(pair)]:
         theirs, ours = (_clip_in_words(side.clip) for side in (wrong[0].reference, wrong[0].candidate))
         message = f"the candidate {ours}, and the reference {theirs}"
@@ -159,7 +161,9 @@ def compare_ranks(step: int, who: str, pairs: Sequence[Pair], tolerance: Toleran
         return None
     message = f"{who} step with different gradients"
     meaning = "The gradients are not averaged over the ranks before the step, so the copies of the model drift apart."
-    return measured("ranks", step, message, meaning, RANKS, modules_of(measurement.wrong), measurement.distance)
+    return measured(
+        Difference("ranks", step, message, meaning, RANKS, modules_of(measurement.wrong)), measurement.distance
+    )
 
 
 class Untrained:
@@ -186,7 +190,7 @@ class Untrained:
                 message = f"{subject} {'differs' if len(names) == 1 else 'differ'}"
                 is_batchnorm = any(name.endswith(".running_mean") for name in names)
                 meaning = "BatchNorm updates its running statistics at each forward pass." * is_batchnorm
-                found.append(measured(what, step, message, meaning, lesson, names, distance))
+                found.append(measured(Difference(what, step, message, meaning, lesson, tuple(names)), distance))
             for role, own in self._only_in.items():
                 if moved := [name for name, tensor in own.items() if tensor.what == what and _has_moved(tensor)]:
                     message = f"only the {role} has and updates {listed(moved)}"

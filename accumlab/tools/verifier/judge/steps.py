@@ -189,14 +189,16 @@ class StepByStep:
             )
             return
         share = min(1.0, count / (judgement.compared[0].samples or count)) if count else 1.0  # of a full window
-        seen, is_a_factor = gradients.describe(pairs, measurement, self._tolerance)
-        cause = is_a_factor and self._cause_of_factor(number, distance.ratio, share) or self._seen_cause(moved)
+        seen, extent = gradients.describe(pairs, measurement, self._tolerance)
+        of_factor = self._cause_of_factor(number, distance.ratio, share) if extent == "every parameter" else None
+        cause = of_factor or self._seen_cause(moved)
         if any(found.what == "ranks" for found in judgement.differences):  # which is reported by itself
             cause = "", RANKS
         elif math.isnan(distance.error):
             cause = "", ORDER
         message = "only the short last window differs: " * (share < 1) + seen
-        judgement.add(measured("gradient", number, message, *cause, modules_of(measurement.wrong), distance))
+        difference = Difference("gradient", number, message, *cause, modules_of(measurement.wrong))
+        judgement.add(measured(difference, distance, "whole gradient: " if extent == "a part" else ""))
 
     def _cause_of_factor(self, number: int, ratio: float, share: float) -> Cause | None:
         """Return the mistakes that give exactly this factor, if there are any."""

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, cycle, islice
-from typing import Any
 
 import torch
 
 from accumlab import _device
 from accumlab._training import Scheme
-from accumlab.experiments import Row, Task, compare, schemes
+from accumlab.experiments import Row, Task, schemes
 from accumlab.experiments.bench import Bench
+from accumlab.experiments.comparing import measure_rows
 from accumlab.memory import MemoryTrace
 
 STEPS = 20  # enough for wrong schemes to drift away, and few enough to run at every move
@@ -45,10 +45,8 @@ def split(batch_size: int, micro_batch_size: int, raggedness: float) -> tuple[in
 
 
 def first_window(task: Task, scheme: str | Scheme, sizes: tuple[int, ...], device: torch.device) -> WindowResult:
-    grouped = _in_groups(task, sizes)
-    options: dict[str, Any] = {"device": device, "measure": ["weights", "time"], "repeats": REPEATS}
-    (row,) = compare(grouped, [scheme], batch_size=len(sizes), micro_batch_size=1, **options).rows
-    bench = Bench(grouped, len(sizes), device)
+    bench = Bench(_in_groups(task, sizes), len(sizes), device, dropout=False)
+    (row,), _ = measure_rows(bench, [scheme], [1], ["weights", "time"], REPEATS)
     counts = [float(task.count(batch)) for batch in bench.window(1)]
     ((_, function),) = schemes.choose([scheme], task)
     trace = None if row.failure else bench.memory(function, len(sizes) if function is schemes.big_batch else 1)
@@ -85,7 +83,7 @@ def training(
 
 
 def _in_groups(task: Task, sizes: tuple[int, ...]) -> Task:
-    """Return a task whose every "sample" is one micro-batch. That is how unequal sizes get into `compare`."""
+    """Return a task whose every "sample" is one micro-batch. That is how unequal sizes get onto a `Bench`."""
     if not (samples := task.first_samples(sum(sizes))):
         raise ValueError("the task has no samples; give it a list or a Dataset, which can be read more than once")
     stream = cycle(samples)

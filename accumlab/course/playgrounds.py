@@ -5,6 +5,7 @@ import html
 import inspect
 import textwrap
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from accumlab import _device
+from accumlab._state import preserved
 from accumlab._training import Batch, Scheme
 from accumlab.course import panes, playground_runs
 from accumlab.course.figure_cache import Drawn, side_by_side
@@ -54,6 +56,7 @@ class Playground(Panel):
             "optimizer": list(playground_runs.OPTIMIZERS),
         }
         draw = functools.partial(self._draw, task=[*own_tasks, "Hamlet"][0], first=first, second=second)
+        self._protection = preserved if own else nullcontext  # a learner's loss may use a tensor outside its model
         super().__init__(draw, options)
         for control in self.controls.values():  # in two columns, so that they and the picture fit on one screen
             control.layout.width = "400px"
@@ -62,6 +65,10 @@ class Playground(Panel):
 
     def _run(self, run: Callable[..., Any], task: str, scheme: str, *settings: Any, device: torch.device) -> Any:
         return run(self.tasks[task], self.schemes[scheme], *settings, device)
+
+    def picture(self, **values: Any) -> Any:
+        with self._protection():
+            return super().picture(**values)
 
     def _forget(self) -> None:
         super()._forget()

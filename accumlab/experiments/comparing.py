@@ -85,11 +85,36 @@ def sweep(
         raise TypeError(f"task must be a Task or a bundled task's name, not a {type(task).__name__}")
     task = tasks.bundled(task, batch_size) if isinstance(task, str) else task
     bench = Bench(task, batch_size, device, precision, limit, dropout)
+    # The models are copies, but a loss may use a tensor or a teacher from outside its model.
+    with preserved():
+        rows, reference = measure_rows(bench, schemes, sizes, measure, repeats, progress)
+    settings = {
+        "task": task.name,
+        "parameters": bench.parameters,
+        "batch_size": batch_size,
+        "micro_batch_sizes": sizes,
+        "precision": bench.precision,
+        "limit": limit,
+        **({"dropout": False} if bench.rates_switched_off else {}),
+    }
+    where = _device.describe(bench.device)
+    return Comparison(tuple(rows), where, versions(), settings, reference.name, reference.noise_floor)
+
+
+def measure_rows(
+    bench: Bench,
+    schemes: Choice,
+    sizes: list[int],
+    measure: Collection[str],
+    repeats: int,
+    progress: Progress | None = None,
+) -> tuple[list[Row], "_Reference"]:
+    """Return a row for each scheme at each size, and the gradient that their errors are measured against."""
+    batch_size = len(bench.samples)
     chosen = bundled_schemes.choose(schemes, bench.task)
     total = sum(1 if scheme is big_batch else len(sizes) for _, scheme in chosen)
     rows: list[Row] = []
-    # The models are copies, but a loss may use a tensor or a teacher from outside its model.
-    with preserved(), torch.enable_grad(), _device.running_out_raises(bench.device):
+    with torch.enable_grad(), _device.running_out_raises(bench.device):
         if progress:
             progress(0, total, "the reference gradient")
         reference = _reference(bench, batch_size, min(sizes))
@@ -104,17 +129,7 @@ def sweep(
                 if progress:
                     progress(len(rows), total, f"{name}, micro-batches of {row.micro_batch_size}")
                 rows.append(_measure(bench, row, scheme, reference.gradient, parts, measure, repeats))
-    settings = {
-        "task": task.name,
-        "parameters": bench.parameters,
-        "batch_size": batch_size,
-        "micro_batch_sizes": sizes,
-        "precision": bench.precision,
-        "limit": limit,
-        **({"dropout": False} if bench.rates_switched_off else {}),
-    }
-    where = _device.describe(bench.device)
-    return Comparison(tuple(rows), where, versions(), settings, reference.name, reference.noise_floor)
+    return rows, reference
 
 
 def plain_limit(limit: Any) -> float | None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -76,6 +78,13 @@ def test_a_learners_scheme_and_task_are_chosen_and_left_unchanged_and_the_source
     playground.controls["second"].value = "last_only"
     assert playground.error is None and "def last_only" in playground.source.value
     assert torch.equal(task.model.weight, before) and task.model.weight.grad is None and task.model.training
+
+
+def test_a_teacher_outside_the_tasks_model_is_left_unchanged():
+    teacher = nn.Linear(1, 2)
+    task = replace(tiny(), loss_fn=lambda model, batch: (model(batch[0]) - teacher(batch[0])).square().mean())
+    assert course.playground(task, device="cpu").error is None
+    assert teacher.weight.grad is None
 
 
 def test_a_scheme_that_cannot_run_says_why_and_the_other_is_still_drawn():

@@ -102,6 +102,18 @@ def command(page, name):
     page.evaluate("async name => { await window.jupyterapp.commands.execute(name) }", name)
 
 
+def error_from(page, source):
+    """Runs code in the notebook's kernel, as a headless run would. Returns what it raised, or None."""
+    reply = page.evaluate(
+        """async code => {
+            const kernel = window.jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+            return (await kernel.requestExecute({code, allow_stdin: false}).done).content;
+        }""",
+        source,
+    )
+    return None if reply["status"] == "ok" else reply
+
+
 @contextmanager
 def notebook_at(server, name, **size):
     """The notebook, alone in a workspace of its own, with the file browser open. Its kernel ends with the block."""

@@ -8,8 +8,8 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from accumlab._jupyter import STILL
-from tests.lessons.browser import chromium, command, drag, jupyterlab, notebook_at, page_at, run_all
-from tests.lessons.test_notebooks import FOLDER, code, each_notebook, has_panel, has_player
+from tests.lessons.browser import chromium, command, drag, error_from, jupyterlab, notebook_at, page_at, run_all
+from tests.lessons.test_notebooks import FOLDER, PLAYGROUND, code, each_notebook, has_panel, has_player
 
 pytestmark = [pytest.mark.slow, pytest.mark.lessons]
 PICTURES = "[...document.querySelectorAll('.jp-OutputArea-output img')].filter(image => image.naturalWidth > 50).length"
@@ -21,6 +21,12 @@ CUT_OFF = """[...document.querySelectorAll(
         return element.getBoundingClientRect().right > room.right + 1 || element.scrollWidth > element.clientWidth + 1;
     }).map(element => element.outerHTML.slice(0, 200))"""
 OPACITY = "getComputedStyle(document.querySelector('img.widget-image')).opacity"
+MOVE_ONE = """
+for _panel in list(course.Panel.every)[:1]:
+    _name, _control = next(iter(_panel.controls.items()))
+    _control.value = next(value for value in _panel.options[_name][::-1] if value != _control.value)
+    assert _panel.error is None, _panel.error
+"""
 QUICK_PANEL = """
 from accumlab import course
 def draw(size):
@@ -65,8 +71,18 @@ def expect_stills(page, path):
     assert page.locator(".jupyter-widgets").count() == 0
 
 
+def expect_every_cell_to_run_again(page, path):
+    """The symptom comes again first, so that the rest meets its new results. Then backwards, as a reader scrolls up."""
+    assert error_from(page, "1 / 0")["ename"] == "ZeroDivisionError"
+    cells = code(nbformat.read(path, as_version=4))
+    for cell in [cells[2], *cells[::-1]]:
+        assert error_from(page, cell.source) is None, cell.source
+        assert error_from(page, MOVE_ONE) is None, cell.source
+
+
 @each_notebook
-def test_a_lesson_shows_every_picture_in_a_narrow_window_before_it_is_run_and_after(server, path):
+def test_a_lesson_shows_every_picture_in_a_narrow_window_and_its_cells_run_again_in_another_order(server, path):
+    """These are one test because each needs a whole run of the lesson first."""
     pictures, panels, players, graphs = stored(path)
     with notebook_at(server, path.name, width=900) as page:
         assert page.locator("#filebrowser").is_visible()
@@ -82,6 +98,9 @@ def test_a_lesson_shows_every_picture_in_a_narrow_window_before_it_is_run_and_af
         for slider in page.locator(".widget-slider .noUi-handle").all():
             slider.press("End")  # the longest value
         assert page.evaluate(CUT_OFF) == []
+
+        if path != PLAYGROUND:
+            expect_every_cell_to_run_again(page, path)
 
 
 def test_run_all_move_a_slider_save_and_open_it_again_after_a_restart(tmp_path):

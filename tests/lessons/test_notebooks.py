@@ -34,12 +34,6 @@ assert course.Panel.every
 for _panel in list(course.Panel.every):
     assert _panel.sweep() >= len(_panel.controls)
 """
-MOVE_ONE = """
-for _panel in list(course.Panel.every)[:1]:
-    _name, _control = next(iter(_panel.controls.items()))
-    _control.value = next(value for value in _panel.options[_name][::-1] if value != _control.value)
-    assert _panel.error is None, _panel.error
-"""
 
 
 def tagged(notebook, tag):
@@ -101,15 +95,6 @@ def test_runs_with_every_control_moved_and_every_solution_graded(path, tmp_path)
     assert len(exercises) >= 2 or path == PLAYGROUND
     assert all(shown([cell]).startswith("Not tried yet.") for cell in exercises)
     assert [shown([cell]) for cell in solved if not shown([cell]).startswith("Correct.")] == []
-
-
-@pytest.mark.slow
-@pytest.mark.lessons
-@each_graded
-def test_every_cell_can_be_run_again_in_another_order(path, tmp_path):
-    """The symptom comes again first, so that the rest meets its new results. Then backwards, as a reader scrolls up."""
-    cells = code(nbformat.read(path, as_version=4))
-    run_lesson(path, tmp_path, last=[source for cell in [cells[2], *cells[::-1]] for source in (cell.source, MOVE_ONE)])
 
 
 @pytest.mark.slow

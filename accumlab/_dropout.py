@@ -21,7 +21,7 @@ FUNCTIONS = [
 ]
 
 
-def zero_dropout_rates(model: nn.Module, would_drop: Callable[[float], None] = lambda probability: None) -> None:
+def zero_dropout_rates(model: nn.Module, would_drop: Callable[[float], None]) -> None:
     """Set a model's dropout rates to 0, and give `would_drop` each one that wasn't.
 
     Rates are found by name, because attention, recurrent and stochastic-depth layers have no Dropout module.
@@ -36,7 +36,7 @@ def zero_dropout_rates(model: nn.Module, would_drop: Callable[[float], None] = l
 
 
 @contextmanager
-def dropout_off(would_drop: Callable[[float], None] = lambda probability: None) -> Iterator[None]:
+def dropout_off(would_drop: Callable[[float], None]) -> Iterator[None]:
     """Switch off all dropout in a block, and give `would_drop` the probability of each call that would have dropped.
 
     Functions are replaced in place, because a checkpoint's second run is out of a TorchFunctionMode's reach.

@@ -16,6 +16,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from accumlab._text import format_bytes, shorten_left
 from accumlab._torch_private import Node, next_sequence_number, not_compiled, sequence_number
 
+MOST_LISTED = 3  # modules. More would bury the summary that they follow
+LONGEST_NAME = 64  # characters. A name's end alone is no address: every stage of a ResNet has a `layers.0.layer.2`
+
 
 class ModuleLog:
     """Follows the calls of modules that it has a name for, on the thread that made it. It keeps no module alive."""
@@ -95,9 +98,6 @@ def spoken(module: str) -> str:
 
 
 def list_largest(totals: Mapping[str, int]) -> list[str]:
-    """Return a line for each of the three largest modules.
-
-    Long names are kept, because every stage of a ResNet has a `layers.0.layer.2`.
-    """
-    named = ((module, size) for module, size in totals.items() if module)
-    return [f"{spoken(shorten_left(module, 64))}: {format_bytes(size)}" for module, size in islice(named, 3)]
+    """Return a line for each of the largest modules, from what `totals_by_module` gave."""
+    largest = islice(filter(None, totals), MOST_LISTED)
+    return [f"{spoken(shorten_left(module, LONGEST_NAME))}: {format_bytes(totals[module])}" for module in largest]

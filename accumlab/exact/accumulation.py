@@ -1,4 +1,4 @@
-"""The way in: to a window what `loss.backward()` is to a batch."""
+"""`accumulate` and `accumulate_coupled`, which do for a window what `loss.backward()` does for a batch."""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -36,13 +36,14 @@ def accumulate(  # type: ignore[misc]
 ) -> Any:
     """Add the big batch's gradient to `.grad`, and return the big batch's loss, detached. Never zeroes or steps.
 
-    `loss_fn(model, batch)` is the batch's ordinary mean loss, and `count(batch)` what that mean was taken over:
-    samples, labels that aren't ignored, or the sum of their class weights. If both return dicts with the same keys,
-    the loss is the sum of those terms, and the result is a dict of their means over the window.
+    `window` has the micro-batches. `loss_fn(model, batch)` is one's ordinary mean loss, and `count(batch)` what that
+    mean was taken over: samples, labels that aren't ignored, or the sum of their class weights. If both return dicts
+    with the same keys, the loss is the sum of those terms, and the result is a dict of their means over the window.
 
-    With `scaler`, `.grad` is left scaled, ready for `scaler.step`. `keep_outputs` names layers whose outputs
-    `exact_batchnorm` may keep for the whole window, to save time. Under DistributedDataParallel or `fully_shard`, the
-    big batch is all ranks' windows together; `keep_sharded=False` reduces once a window, and holds whole gradients.
+    With `scaler`, `.grad` is left scaled, ready for `scaler.step`. `exact_batchnorm` gives BatchNorm the whole window's
+    statistics, at the cost of more passes. `keep_outputs` names layers whose outputs it may keep, to save time. Under
+    DistributedDataParallel or `fully_shard`, the big batch is all ranks' windows together. With `fully_shard`,
+    `keep_sharded=False` reduces once a window, and holds whole gradients until then.
 
     If the gradient is known not to be the big batch's, this raises `NotExactError` and leaves `.grad` as it was.
     `strict=False` accepts that gradient, with a warning.
@@ -85,7 +86,7 @@ def accumulate_coupled(
 
     `encode(model, batch)` gives a tensor or a tuple of them, one row a sample; labels may be among them.
     `joint_loss(*tensors)` gets each concatenated over the window, and over the ranks. `encode` is run again for the
-    backward pass, with the same random numbers. `strict` is as in `accumulate`.
+    backward pass, with the same random numbers. `window`, `scaler`, `keep_sharded` and `strict` are as in `accumulate`.
 
     >>> model = torch.nn.Linear(1, 1, bias=False)
     >>> window = torch.tensor([[1.0], [3.0], [5.0], [7.0]]).split(2)

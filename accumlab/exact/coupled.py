@@ -15,7 +15,7 @@ from accumlab.exact.errors import BatchNormWarning, NotExactError
 from accumlab.exact.loss_checks import lengths_in
 from accumlab.exact.plan import Plan, autocast_off
 from accumlab.exact.replay import Replay, close
-from accumlab.exact.side_effects import Spy, weights_and_hooks_checked
+from accumlab.exact.side_effects import CallWatcher, weights_and_hooks_checked
 from accumlab.trace.events import exact_window
 
 
@@ -56,25 +56,25 @@ class _Cache:
         """Keep each micro-batch's outputs. Autograd stays on, so that both passes pick the same kernels."""
         plan = self.plan
         for index, batch in enumerate(plan.batches):
-            self.latest, spy = (), Spy()
-            # The spy slows every operation, and a compiler would have to trace it.
-            is_spied_on = index == 0 and not any(map(is_compiled, plan.modules))
+            self.latest, watcher = (), CallWatcher()
+            # The watcher slows every operation, and a compiler would have to trace it.
+            is_watched = index == 0 and not any(map(is_compiled, plan.modules))
             with self.replay.first(index):
-                with spy if is_spied_on else nullcontext(), _batchnorm_layers_noted(plan.model, spy):
+                with watcher if is_watched else nullcontext(), _batchnorm_layers_noted(plan.model, watcher):
                     self.latest = _as_tuple(self.encode(plan.model, batch))
                 plan.require_synchronised(plan.look_at(self.latest))
-                self._require_separate_samples(spy, batch)
+                self._require_separate_samples(watcher, batch)
             self.leaves.append(list(map(_leaf, self.latest)))
 
-    def _require_separate_samples(self, spy: Spy, batch: Batch) -> None:
-        if spy.saw_batchnorm or self.plan.has_batchnorm:
+    def _require_separate_samples(self, watcher: CallWatcher, batch: Batch) -> None:
+        if watcher.saw_batchnorm or self.plan.has_batchnorm:
             self.plan.inexact(
                 "accumulate_coupled can't be exact, because encode runs BatchNorm in train mode, which sees one "
                 "micro-batch at a time: put it in eval mode, or use GroupNorm or LayerNorm",
                 BatchNormWarning,
             )
         samples = lengths_in(batch)
-        joined = {pieces * rows for pieces, rows in spy.concatenations if rows in samples} - samples
+        joined = {pieces * rows for pieces, rows in watcher.concatenations if rows in samples} - samples
         if self.plan.is_split and any(len(output) in joined for output in self.latest):
             self.plan.inexact(
                 "encode joins several views of its samples in one tensor, so the window's rows would come in another "
@@ -138,9 +138,9 @@ def _as_tuple(encoded: Any) -> tuple[Tensor, ...]:
 
 
 @contextmanager
-def _batchnorm_layers_noted(model: nn.Module, spy: Spy) -> Iterator[None]:
-    """Tell the spy when a BatchNorm layer runs. One that only joint_loss uses sees the whole window, and is fine."""
+def _batchnorm_layers_noted(model: nn.Module, watcher: CallWatcher) -> Iterator[None]:
+    """Note when a BatchNorm layer runs. One that only joint_loss uses sees the whole window, and is fine."""
     with ExitStack() as hooks:
         for module in filter(uses_batch_statistics, model.modules()):
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(spy, "saw_batchnorm", True)))
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(watcher, "saw_batchnorm", True)))
         yield

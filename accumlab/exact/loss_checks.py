@@ -16,11 +16,10 @@ from accumlab.exact.plan import Plan
 from accumlab.exact.window import identical
 from accumlab.losses.coupling import Link, is_plainly_separate, link_in, nodes_near
 from accumlab.losses.reductions import Reduced, read_reduction
-from accumlab.losses.splitting import Scale, summands_of
-from accumlab.losses.terms import Coupling, Reduction
+from accumlab.losses.splitting import Scaling, summands_of
+from accumlab.losses.terms import SAME_COUNT, Coupling, Reduction
 
-TOLERANCE = 1e-4  # lets through the 1e-6 that people add to a denominator
-ROUNDINGS = 4  # two denominators are compared, and in half precision each may have been rounded twice
+COUNT_ROUNDINGS = 4  # two denominators are compared, and in half precision each may have been rounded twice
 _SEVERAL = ". If its terms have different counts, return dicts from loss_fn and count"
 
 _WHAT = {
@@ -31,7 +30,7 @@ _WHAT = {
 }
 
 
-class Reading(NamedTuple):
+class LossReading(NamedTuple):
     """What is known of one micro-batch's loss."""
 
     given: float  # by `count`
@@ -56,7 +55,7 @@ def _own_divisor(term: Reduced) -> Any:
     return 1.0 if term.kind is Reduction.SUM else term.size
 
 
-def judge_count(plan: Plan, readings: Sequence[Reading], name: str) -> None:
+def judge_count(plan: Plan, readings: Sequence[LossReading], name: str) -> None:
     """Refuse counts that are surely wrong. Every rank has the same readings, and so comes to the same answer."""
     if len(readings) < 2 or all(map(_is_just_the_count, readings)):
         return
@@ -68,7 +67,7 @@ def judge_count(plan: Plan, readings: Sequence[Reading], name: str) -> None:
         )
 
 
-def _why_the_count_is_wrong(readings: Sequence[Reading], name: str) -> str:
+def _why_the_count_is_wrong(readings: Sequence[LossReading], name: str) -> str:
     """Return what is wrong with the counts, or an empty string if they are right or may be.
 
     A right count must never be refused. So a term is at fault only if no way to read it is in proportion to the counts.
@@ -91,7 +90,7 @@ def _why_the_count_is_wrong(readings: Sequence[Reading], name: str) -> str:
     return ""
 
 
-def _is_a_sum(term: Reduced, reading: Reading) -> bool:
+def _is_a_sum(term: Reduced, reading: LossReading) -> bool:
     """Return whether the term adds up samples and divides by nothing."""
     is_of_samples = term.rows_summed in (reading.given, *reading.lengths) or term.is_of_samples or "Nll" in term.op
     if not term.rows_summed or not is_of_samples or not all(term.masks):
@@ -99,12 +98,12 @@ def _is_a_sum(term: Reduced, reading: Reading) -> bool:
     return all(not scale.is_division and _is_a_coefficient(scale, term.rows_summed) for scale in term.scales)
 
 
-def _is_a_coefficient(scale: Scale, rows: int) -> bool:
+def _is_a_coefficient(scale: Scaling, rows: int) -> bool:
     """Return whether a constant can't be an average: it is above 1, or the 0.5 of a squared error."""
     return _as_divisor(scale) < 1 or _as_divisor(scale) == 2 < rows
 
 
-def _is_just_the_count(reading: Reading) -> bool:
+def _is_just_the_count(reading: LossReading) -> bool:
     """Return whether the loss is one mean over exactly the count. That is the usual case, and quick to see."""
     term = reading.terms[0] if len(reading.terms) == 1 else None
     return term is not None and term.kind is Reduction.MEAN and float(term.size) == reading.given
@@ -143,7 +142,7 @@ def _ways_to_read(column: Sequence[Reduced]) -> Iterator[list[float]]:
     yield [size * scale * term.inner_size for size, scale, term in zip(own, scales, column, strict=True)]
 
 
-def _as_divisor(scale: Scale) -> float:
+def _as_divisor(scale: Scaling) -> float:
     value = abs(float(scale.constant))
     return (value if scale.is_division else 1 / value) if 0 < value < math.inf else 0.0
 
@@ -152,7 +151,7 @@ def _tolerance(term: Reduced) -> float:
     """Return how far a denominator may be from its count. In bfloat16, 257 is 256."""
     numbers = (_own_divisor(term), *(scale.constant for scale in term.scales))
     halves = [n.dtype for n in numbers if isinstance(n, Tensor) and n.dtype in (torch.bfloat16, torch.float16)]
-    return max([TOLERANCE, *(ROUNDINGS * torch.finfo(dtype).eps for dtype in halves)])
+    return max([SAME_COUNT, *(COUNT_ROUNDINGS * torch.finfo(dtype).eps for dtype in halves)])
 
 
 def _in_proportion(counts: Sequence[float], sizes: Sequence[float], tolerance: float) -> bool:
@@ -161,7 +160,7 @@ def _in_proportion(counts: Sequence[float], sizes: Sequence[float], tolerance: f
 
 
 def _varies(sizes: Sequence[float]) -> bool:
-    return max(sizes) > min(sizes) * (1 + TOLERANCE)
+    return max(sizes) > min(sizes) * (1 + SAME_COUNT)
 
 
 def _message(name: str, what: str, counts: Sequence[float], sizes: Sequence[float]) -> str:
@@ -174,7 +173,7 @@ def _message(name: str, what: str, counts: Sequence[float], sizes: Sequence[floa
     )
 
 
-class Links:
+class CouplingCheck:
     """Finds a loss that compares a batch's samples with each other. No weights make its micro-batches add up.
 
     It looks at the first two micro-batches, because it takes two to see which tensors come from the batch.

@@ -51,7 +51,7 @@ def weighted_sum(part: Sequence[tuple[Tensor, float]]) -> Tensor:
 
 @contextmanager
 def autocast_off(device_type: str) -> Iterator[None]:
-    """Backward belongs outside autocast, even when the caller has wrapped the whole window in it."""
+    """Turn autocast off for a backward pass, even if the caller has wrapped the whole window in it."""
     with ExitStack() as stack:
         for kind in {device_type, "cpu"}:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
@@ -60,6 +60,8 @@ def autocast_off(device_type: str) -> Iterator[None]:
 
 
 class Plan:
+    """One window, as every scheme sees it."""
+
     def __init__(self, model: nn.Module, scaler: torch.amp.GradScaler | None, keep_sharded: bool, strict: bool) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
@@ -89,12 +91,12 @@ class Plan:
 
     @property
     def done_once(self) -> set[object]:
-        """What earlier windows of this model have said or checked, so that this one need not."""
+        """Return what earlier windows of this model have said or checked, so that this one need not."""
         return _done_once.setdefault(self.model, set())
 
     @contextmanager
     def running(self, window: Iterable[Batch]) -> Iterator[None]:
-        """If the window fails half-way, put `.grad` back, so that the caller can try again."""
+        """Run a window on all ranks. If it fails half-way, put `.grad` back, so that the caller can try again."""
         try:
             with self.ranks.together():
                 self._save_gradients(self.parameters)

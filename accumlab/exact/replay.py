@@ -12,7 +12,7 @@ from accumlab.exact.errors import NotExactError
 from accumlab.exact.plan import Plan
 from accumlab.exact.window import BatchSnapshot, identical
 
-ROUNDINGS = 1000  # a deep model's sums, added in another order, stay within this many times the type's precision
+REPEAT_ROUNDINGS = 1000  # a deep model's sums, added in another order, stay within this many times the type's precision
 MOST_ERROR = 0.02  # in half precision that would let through anything, such as another dropout mask
 
 
@@ -106,5 +106,5 @@ def close(a: Tensor, b: Tensor) -> bool:
         return True
     if a.shape != b.shape or not a.is_floating_point():
         return False
-    tolerance = min(MOST_ERROR, ROUNDINGS * torch.finfo(a.dtype).eps)
+    tolerance = min(MOST_ERROR, REPEAT_ROUNDINGS * torch.finfo(a.dtype).eps)
     return bool((a - b).abs().max() <= tolerance * a.abs().max())

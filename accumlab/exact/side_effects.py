@@ -18,10 +18,10 @@ from accumlab.exact.plan import Plan
 from accumlab.exact.replay import SavedBuffer, close
 from accumlab.exact.window import identical
 
-PROBE = -1024.0  # a hook that is linear gives this many times as much for this many times the gradient
+HOOK_FACTOR = -1024.0  # a hook that is linear gives this many times as much for this many times the gradient
 
 
-class Spy(TorchFunctionMode):
+class CallWatcher(TorchFunctionMode):
     """Notes the calls that leave no node in the graph when they are made on the data."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class SideEffects:
 
     def __init__(self, plan: Plan, passes: Sequence[int]) -> None:
         """`passes` has each rank's number of forward passes."""
-        self.plan, self.passes, self.spy = plan, passes, Spy()
+        self.plan, self.passes, self.watcher = plan, passes, CallWatcher()
         self.passes_made = 0
         self.buffers = [
             SavedBuffer(module, name, buffer)
@@ -71,13 +71,13 @@ class SideEffects:
         for vector in self.vectors:
             vector.now().copy_(vector.start)
         self.passes_made += 1
-        # The spy slows every operation, and a compiler would have to trace it. The first pass shows if there is one.
+        # The watcher slows every operation, and a compiler would have to trace it. Pass 1 shows if there is one.
         if self.passes_made == 2 and not self.plan.is_compiled:
             check = getattr(loss_fn, "__code__", type(loss_fn)), self.plan.model.training
             if check not in self.plan.done_once:
-                with self.spy:
+                with self.watcher:
                     losses = loss_fn(self.plan.model, batch)
-                if not self.spy.saw_batchnorm:
+                if not self.watcher.saw_batchnorm:
                     self.plan.done_once.add(check)
                 return losses
         losses = loss_fn(self.plan.model, batch)
@@ -109,7 +109,7 @@ class SideEffects:
         layers = [layer for layer in self.layers if layer not in idle]
         if max(self.passes) == 1:  # SyncBatchNorm then sees the whole window
             layers = [layer for layer in layers if not isinstance(layer, nn.SyncBatchNorm)]
-        if layers or self.spy.saw_batchnorm or self.plan.has_batchnorm:
+        if layers or self.watcher.saw_batchnorm or self.plan.has_batchnorm:
             what = type(layers[0]).__name__ if layers else "F.batch_norm, or a BatchNorm layer outside `model`,"
             self.plan.inexact(
                 f"{what} normalises each micro-batch by itself, so this is not the big batch's gradient: pass "
@@ -163,7 +163,7 @@ def weights_and_hooks_checked(plan: Plan) -> Iterator[None]:
             )
     for weight, hook in replacing.values():
         ones = torch.ones_like(weight)
-        if not close(PROBE * hook(ones.clone()), hook(PROBE * ones)):
+        if not close(HOOK_FACTOR * hook(ones.clone()), hook(HOOK_FACTOR * ones)):
             plan.inexact(
                 f"a hook on `{plan.name_of(weight)}` changes each micro-batch's gradient by itself, as "
                 "clipping does, so this is not the big batch's gradient: change .grad after the window instead"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accumlab._training import Batch, describe_value, scalar
 from accumlab.exact.errors import CountWarning
-from accumlab.exact.loss_checks import Links, Reading, judge_count, lengths_in, reductions_of
+from accumlab.exact.loss_checks import CouplingCheck, LossReading, judge_count, lengths_in, reductions_of
 from accumlab.exact.plan import Part, Plan, widened
 
 ONLY = ...  # the key of a loss that is not a dict. It is the same object after a trip to another rank
@@ -34,8 +34,8 @@ class Terms:
         self.labelled, self.passes = labelled[plan.ranks.rank], list(map(len, labelled))
         self.are_several = ONLY not in self.totals
         self._has_gradient = False
-        self._readings: dict[Any, list[Reading]] = {key: [] for key in self.totals}
-        self._links = {key: Links() for key in self.totals}
+        self._readings: dict[Any, list[LossReading]] = {key: [] for key in self.totals}
+        self._couplings = {key: CouplingCheck() for key in self.totals}
 
     def part(self, index: int, losses: Any, record: bool = False) -> Part:
         """Return what to back-propagate of loss_fn's result. With `record`, it also goes into the window's means."""
@@ -57,8 +57,8 @@ class Terms:
     def means(self) -> Any:
         """Judge the loss, end the window, and return the big batch's loss or a dict of its terms."""
         plan = self.plan
-        for links in self._links.values() if self.micro_batches > 1 else ():
-            links.judge(plan)
+        for coupling in self._couplings.values() if self.micro_batches > 1 else ():
+            coupling.judge(plan)
         has_gradient, by_rank = zip(*plan.ranks.finish((self._has_gradient, self._readings)), strict=True)
         if not any(has_gradient) and all(self.totals.values()):
             raise ValueError("none of loss_fn's terms has a gradient; compute one from `model`, without detaching it")
@@ -76,8 +76,8 @@ class Terms:
         sums = [term for term in terms if term and term.rows_summed]
         # A copy, because a CUDA graph writes the next loss into the same memory. On a CPU, a number is quicker.
         value = loss.tolist() if loss.is_cpu and readings else loss.detach().clone()
-        readings.append(Reading(count, value, terms, lengths_in(batch) if sums else ()))
-        self._links[key].look_at(loss, count, batch)
+        readings.append(LossReading(count, value, terms, lengths_in(batch) if sums else ()))
+        self._couplings[key].look_at(loss, count, batch)
 
     def _by_key(self, losses: Any) -> dict[Any, Tensor]:
         if isinstance(losses, Tensor) or not isinstance(losses, Mapping):
@@ -97,7 +97,7 @@ class Terms:
         return {key: _as_tensor(losses[key], key) for key in self.totals}
 
 
-def _mean(readings: Sequence[Reading], total: float) -> Tensor:
+def _mean(readings: Sequence[LossReading], total: float) -> Tensor:
     """Return the weighted mean, with the device and the type of the first loss, which is always kept as a tensor."""
     if not readings:
         return torch.tensor(math.nan)

@@ -20,11 +20,11 @@ from accumlab._nodes import (
     readable,
 )
 from accumlab._torch_private import Node, output_shape, saved_value
-from accumlab.losses.terms import Coupling
+from accumlab.losses.terms import LOSS_REDUCTIONS, Coupling
 
 NEAR = 80  # nodes that are looked at below a term. Few losses have more above the model's last layer
-_PRODUCTS = {"Mm", "Bmm"}
-_LAYERS = ("Addmm", "Convolution", "Embedding", "Linear", "Rnn", "Lstm", "LayerNorm", "Attention", "Checkpoint")
+_MATMULS = {"Mm", "Bmm"}
+_LAYER_OPS = ("Addmm", "Convolution", "Embedding", "Linear", "Rnn", "Lstm", "LayerNorm", "Attention", "Checkpoint")
 _DISTANCES = {"Cdist", "Pdist", "EuclideanDist"}
 _NONLINEAR = {"Div", "Sqrt", "Log", "Log10", "Pow", "Exp", "Reciprocal"}
 
@@ -102,21 +102,21 @@ def _below(root: Node, stops: Callable[[Node], bool]) -> Iterator[Node]:
 
 def is_layer(node: Node) -> bool:
     op = op_of(node)
-    return op == COMPILED or any(word in op for word in _LAYERS)
+    return op == COMPILED or any(word in op for word in _LAYER_OPS)
 
 
 def _ends_the_search(node: Node) -> bool:
-    return is_layer(node) or _is_splice(node) or op_of(node) in _PRODUCTS and not _joins_activations(node)
+    return is_layer(node) or _is_splice(node) or op_of(node) in _MATMULS and not _joins_activations(node)
 
 
 def depends_on_data(node: Node) -> bool:
     """Return whether a layer lies upstream, since inputs are not in the graph. A very long graph counts as one."""
     below = list(_below(node, lambda _: False))
-    return len(below) == NEAR or any(is_layer(part) or op_of(part) in _PRODUCTS for part in below)
+    return len(below) == NEAR or any(is_layer(part) or op_of(part) in _MATMULS for part in below)
 
 
 def _joins_activations(node: Node) -> bool:
-    if op_of(node) not in _PRODUCTS:
+    if op_of(node) not in _MATMULS:
         return False
     sides = parents_of(node)
     return len(sides) == 2 and all(map(depends_on_data, sides))
@@ -148,7 +148,7 @@ def _crosses_samples(node: Node) -> bool:
 
 
 def _is_total(node: Node) -> bool:
-    reduces = op_of(node) in ("Sum", "Mean") or saved_value(node, "reduction") in (1, 2)
+    reduces = op_of(node) in ("Sum", "Mean") or saved_value(node, "reduction") in LOSS_REDUCTIONS
     return reduces and _crosses_samples(node)
 
 

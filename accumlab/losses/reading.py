@@ -12,11 +12,10 @@ from accumlab._nodes import input_shape, is_weight_view, op_of, parents_of
 from accumlab._torch_private import Node, sequence_number
 from accumlab.losses.coupling import depends_on_data, link_in, nodes_near
 from accumlab.losses.reductions import Reduced, masks_below, read_reduction
-from accumlab.losses.splitting import Scale, summands_of
-from accumlab.losses.terms import Coupling, Factor, Reduction, Term
+from accumlab.losses.splitting import Scaling, summands_of
+from accumlab.losses.terms import SAME_COUNT, Coupling, Factor, Reduction, Term
 
 MOST_TERMS = 256  # a loss with more is not read, to bound the time and the memory of each backward call
-SAME_COUNT = 1e-4  # lets through the 1e-6 that people add to a denominator
 ONE_HOT = 0.999  # weights that add up to 1 and reach this pick a single element, and were not normalised
 
 
@@ -32,7 +31,7 @@ def find_terms(
     scale = None
     for node, found, is_penalty in summands_of(loss):
         scale = next((scales[each.made_by] for each in found if each.made_by in scales), scale)
-        own = [Scale(seed, False)] * (seed != 1) + [each for each in found if each.made_by not in scales]
+        own = [Scaling(seed, False)] * (seed != 1) + [each for each in found if each.made_by not in scales]
         factors = tuple(map(_factor, own))
         if len(terms) > MOST_TERMS or math.inf in (factor.value for factor in factors):
             return [], scale
@@ -51,7 +50,7 @@ def _term(node: Node, factors: tuple[Factor, ...], is_penalty: bool) -> Term:
     divisors = [divisor for divisor in found.divisors if float(divisor)]
     count = None if found.size is None else float(found.size)
     if found.kind is Reduction.SUM:
-        factors += tuple(_factor(Scale(divisor, True)) for divisor in divisors)
+        factors += tuple(_factor(Scaling(divisor, True)) for divisor in divisors)
     elif count and found.op == "Mean":
         # As in `(losses * mask / mask.mean()).mean()`. A Python number would have been saved in 64 bits.
         count *= math.prod(float(each) for each in divisors if getattr(each, "dtype", None) == torch.float32)
@@ -88,7 +87,7 @@ def _note_coupling(node: Node, term: Term) -> None:
         term.coupling = Coupling.UNCLEAR if link.kind is Coupling.SHARES else link.kind
 
 
-def _factor(scale: Scale) -> Factor:
+def _factor(scale: Scaling) -> Factor:
     value = abs(float(scale.constant))
     return Factor((1 / value if value else math.inf) if scale.is_division else value, scale.is_division)
 

@@ -14,11 +14,10 @@ from torch import Tensor
 from accumlab._nodes import RESHAPES, chain_below, constant_of, input_shape, op_of, parents_of, readable
 from accumlab._torch_private import Node, output_shape
 from accumlab.losses.coupling import is_layer, nodes_near
-from accumlab.losses.splitting import Scale
-from accumlab.losses.terms import Reduction
+from accumlab.losses.splitting import Scaling
+from accumlab.losses.terms import LOSS_REDUCTIONS, Reduction
 
 _KINDS = {"Mean": Reduction.MEAN, "Sum": Reduction.SUM}
-_MODES = {1: Reduction.MEAN, 2: Reduction.SUM}  # torch's numbers for a loss function's `reduction`
 
 
 class Reduced(NamedTuple):
@@ -27,7 +26,7 @@ class Reduced(NamedTuple):
     op: str
     kind: Reduction
     size: Any = None  # its elements, or an NllLoss's total weight; None if that can't be read
-    scales: tuple[Scale, ...] = ()  # the constants around it, and those that surely scale all its elements
+    scales: tuple[Scaling, ...] = ()  # the constants around it, and those that surely scale all its elements
     divisors: tuple[Any, ...] = ()  # the numbers that its input was divided by, as in `(losses / mask.sum()).sum()`
     is_whole: bool = True  # it is over all its elements, and not over rows or along one dimension
     inner_size: int = 1  # of the means just below it
@@ -37,10 +36,10 @@ class Reduced(NamedTuple):
     rows_summed: int = 0  # of a sum of a layer's output, if nothing between the two could have averaged it
 
 
-def read_reduction(node: Node, scales: tuple[Scale, ...] = ()) -> Reduced:
+def read_reduction(node: Node, scales: tuple[Scaling, ...] = ()) -> Reduced:
     """Read one of the summands of a loss. `scales` are the constants between it and the loss."""
     op = op_of(node)
-    kind = _KINDS.get(op) or _MODES.get(readable(node, "reduction"), Reduction.OTHER)
+    kind = _KINDS.get(op) or LOSS_REDUCTIONS.get(readable(node, "reduction"), Reduction.OTHER)
     if kind is Reduction.OTHER:
         return Reduced(op, kind)
     shape, weight, is_sum = input_shape(node), readable(node, "weight"), kind is Reduction.SUM
@@ -78,7 +77,7 @@ def _with_what_is_below(node: Node, found: Reduced) -> Reduced:
         if op in ("Mul", "Div"):
             constant = constant_of(below)
             if _is_one_number(constant):
-                found = found._replace(scales=(*found.scales, Scale(constant, op == "Div")))
+                found = found._replace(scales=(*found.scales, Scaling(constant, op == "Div")))
             elif op == "Mul" and op_of(parents_of(below)[0]) == "LogSoftmax":  # soft labels, not weights
                 return found._replace(is_of_samples=True)
             elif constant is not None and op == "Mul":

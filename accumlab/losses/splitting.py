@@ -18,7 +18,7 @@ _IN_PENALTIES = (
 )
 
 
-class Scale(NamedTuple):
+class Scaling(NamedTuple):
     constant: Any  # a number, or a tensor that holds one
     is_division: bool
     made_by: int = -1  # the sequence number of its node
@@ -26,12 +26,12 @@ class Scale(NamedTuple):
 
 class Summand(NamedTuple):
     node: Node
-    scales: tuple[Scale, ...]  # from the loss down
+    scales: tuple[Scaling, ...]  # from the loss down
     is_penalty: bool  # it is made from the weights alone
 
 
 Edge = tuple[Node, int]
-Below = list[tuple[Edge, tuple[Scale, ...]]]
+Below = list[tuple[Edge, tuple[Scaling, ...]]]
 
 
 def summands_of(loss: Tensor) -> list[Summand]:
@@ -81,9 +81,9 @@ def _linear(node: Node, output: int) -> Below | None:
         return _smoothed(node) or _added(node)
     if op in ("Mul", "Div"):
         constant = constant_of(node)
-        return None if constant is None else [(edges[0], (Scale(constant, op == "Div", sequence_number(node)),))]
+        return None if constant is None else [(edges[0], (Scaling(constant, op == "Div", sequence_number(node)),))]
     if op in ("Sum", "Mean") and (joined := _joined_scalars(edges[0][0])):
-        mean = (Scale(math.prod(input_shape(node)), True),) if op == "Mean" else ()
+        mean = (Scaling(math.prod(input_shape(node)), True),) if op == "Mean" else ()
         return [(edge, mean + scales) for edge, scales in joined]
     if op not in RESHAPES and op not in ("Sum", "Mean", "Select"):
         return None
@@ -108,7 +108,7 @@ def _smoothed(node: Node) -> Below | None:
 
 def _added(node: Node) -> Below:
     alpha = abs(readable(node, "alpha") or 1)
-    scales = [(), () if alpha == 1 else (Scale(alpha, False),)]
+    scales = [(), () if alpha == 1 else (Scaling(alpha, False),)]
     return [(edge, scale) for edge, scale in zip(node.next_functions, scales, strict=False) if edge[0] is not None]
 
 
@@ -132,4 +132,4 @@ def _joined_scalars(node: Node) -> Below | None:
     if weights.numel() not in (1, len(edges)):
         return None
     pairs = zip(edges, weights.flatten().expand(len(edges)), strict=True)
-    return [(edge, (Scale(weight, False),)) for edge, weight in pairs if edge[0] is not None]
+    return [(edge, (Scaling(weight, False),)) for edge, weight in pairs if edge[0] is not None]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+SAME_COUNT = 1e-4  # two denominators this close are the same. It lets through the 1e-6 that people add to one
+
 
 class Factor(NamedTuple):
     """A constant that a loss was multiplied by on its way to backward."""
@@ -17,6 +19,9 @@ class Reduction(IntEnum):
     SUM = auto()
     PENALTY = auto()  # made from the weights alone, so it is the same for every batch
     OTHER = auto()
+
+
+LOSS_REDUCTIONS = {1: Reduction.MEAN, 2: Reduction.SUM}  # by torch's numbers for a loss function's `reduction`
 
 
 class Coupling(IntEnum):

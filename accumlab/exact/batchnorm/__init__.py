@@ -6,7 +6,8 @@ With x̂ = (x - mean) / std and y = weight * x̂ + bias, the gradient through Ba
 
 The first term is what eval-mode BatchNorm gives. All that ties the samples together is four averages a channel: mean,
 variance, and the two above. So take a pass for each call to find the first two, front to back; a pass for each to find
-the others, back to front; and a last pass that fills `.grad`. With cuts, a pass runs only the stretch around its call.
+the others, back to front; and a last pass that fills `.grad`. With `keep_outputs`, a pass runs only the stretch
+around its call.
 """
 
 from collections.abc import Sequence
@@ -19,8 +20,8 @@ from torch import Tensor, nn
 from accumlab._device import RandomState
 from accumlab._torch_private import BatchNorm, eager_only, is_compiled
 from accumlab._training import LossFn, uses_batch_statistics
-from accumlab.exact.batchnorm.forward import ForwardTrace, KeptLayer, KeptLayerCheck, StopPass, calls_differ, not_a_cut
-from accumlab.exact.batchnorm.sites import Call, Correction, Site, inside_checkpoint, statistics
+from accumlab.exact.batchnorm.forward import ForwardTrace, KeptLayer, KeptLayerCheck, StopPass, bypassed, calls_differ
+from accumlab.exact.batchnorm.sites import BatchNormSite, Call, Correction, inside_checkpoint, statistics
 from accumlab.exact.errors import NotExactError
 from accumlab.exact.plan import Part, Plan, autocast_off, weighted_sum
 from accumlab.exact.ranks.fsdp import Sharded
@@ -29,8 +30,9 @@ from accumlab.exact.terms import Terms
 from accumlab.trace.events import exact_window
 
 
-def run(plan: Plan, terms: Terms, loss_fn: LossFn, kept: Sequence[nn.Module]) -> None:
-    trace = ForwardTrace(plan, loss_fn, kept)
+def run(plan: Plan, terms: Terms, loss_fn: LossFn, keep_outputs: Sequence[nn.Module]) -> None:
+    """Add the big batch's gradient to `.grad`, and move the running statistics as the big batch would."""
+    trace = ForwardTrace(plan, loss_fn, keep_outputs)
     # A compiled function inside loss_fn would hide its calls.
     with exact_window(), eager_only(), Replay(plan, "exact_batchnorm") as replay:
         passes = _Passes(plan, terms, trace, replay)
@@ -70,7 +72,7 @@ class _Passes:
         plan, sites = self.plan, self.trace.sites
         buffers = {id(buffer) for _, _, buffer in plan.buffers}
 
-        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+        def visit(site: BatchNormSite, x: Tensor, call: Call) -> Tensor:
             if inside_checkpoint():
                 raise NotExactError(
                     "exact_batchnorm can't reach a checkpointed BatchNorm (or one inside a custom autograd Function): "
@@ -86,7 +88,7 @@ class _Passes:
         for index in self.indices:
             check = KeptLayerCheck(index)
             with self.replay.first(index):
-                losses = self.trace.follow(index, visit, check.note_cut, discover=index == 0)
+                losses = self.trace.follow(index, visit, check.note_kept, discover=index == 0)
             roots = self.terms.roots(losses)
             plan.require_synchronised(plan.look_at(roots))
             check.finish(roots)
@@ -111,10 +113,10 @@ class _Passes:
             site.needs_gradient = any(needs[position] for _, needs in by_rank)
 
     def gather_statistics(self, position: int) -> None:
-        """Find one call's statistics, in passes that stop there. Keep the last cut before it, now final."""
+        """Find one call's statistics, in passes that stop there. Keep the last output before it, now final."""
         target, start, latest = self.trace.sites[position], self.trace.start(position), self.trace.before(position)
 
-        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+        def visit(site: BatchNormSite, x: Tensor, call: Call) -> Tensor:
             if site is not target:
                 return site.normalise(x, call.weight, call.bias)
             own = site.observe(x)
@@ -122,18 +124,18 @@ class _Passes:
                 self.probed.append(own)
             raise StopPass
 
-        def at_cut(cut: KeptLayer, output: Tensor) -> Tensor:
-            if cut is latest:
-                cut.keep_output(index, output, RandomState(self.replay.devices))
+        def at_kept(kept: KeptLayer, output: Tensor) -> Tensor:
+            if kept is latest:
+                kept.keep_output(index, output, RandomState(self.replay.devices))
             return output
 
         for index in self.indices:
             self.replay.rewind(index)
             with torch.no_grad(), suppress(StopPass):
-                self.trace.follow(index, visit, at_cut, start)
+                self.trace.follow(index, visit, at_kept, start)
 
     def check_shortcuts(self) -> None:
-        """Refuse if one micro-batch gives another result when it is run again, or from the last cut."""
+        """Refuse if one micro-batch gives another result when it is run again, or from the last kept layer."""
         trace = self.trace
         found, losses = self._run_probe_batch(None)
         found_again, losses_again = self._run_probe_batch(None)
@@ -141,13 +143,13 @@ class _Passes:
         if start := trace.start(len(trace.sites)):
             resumed = [*self.probed, *self._run_probe_batch(start)[1]]
             if not all(map(close, [*found[1:], *losses], resumed)):
-                raise not_a_cut("one of those layers")
+                raise bypassed("one of those layers")
 
     def _run_probe_batch(self, start: KeptLayer | None) -> tuple[list[Tensor], list[Tensor]]:
         """Return one micro-batch's own statistics at each call, and its losses."""
         found = []
 
-        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+        def visit(site: BatchNormSite, x: Tensor, call: Call) -> Tensor:
             found.append(torch.stack(statistics(x)))
             return site.normalise(x, call.weight, call.bias)
 
@@ -171,30 +173,30 @@ class _Passes:
         self.trace.forget(after=position)
 
     def _probe(self, index: int, position: int) -> Sequence[Tensor | None]:
-        """Return a micro-batch's sums at a call. On the way, keep the gradient at the next cut, now final."""
+        """Return a micro-batch's sums at a call. On the way, keep the gradient at the next kept layer, now final."""
         target, following = self.trace.sites[position], self.trace.after(position)
         probes = target.probes()
         roots: list[tuple[Tensor, Tensor | None]] = []
 
-        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+        def visit(site: BatchNormSite, x: Tensor, call: Call) -> Tensor:
             if site is target:
                 return site.normalise(x.detach(), *probes[:2])
             if site.correction:
                 roots.append((Correction.apply(x, site.correction), None))
             return site.normalise(x, call.weight, call.bias)
 
-        def at_cut(cut: KeptLayer, output: Tensor) -> Tensor:
-            if index in cut.gradients:
-                roots.extend(cut.seeded(index, output))
+        def at_kept(kept: KeptLayer, output: Tensor) -> Tensor:
+            if index in kept.gradients:
+                roots.extend(kept.seeded(index, output))
                 raise StopPass
-            if cut is following:
+            if kept is following:
                 probes.append(output if output.requires_grad else output.detach().requires_grad_())
                 return probes[-1].clone()  # what follows may work in place
             return output
 
         self.replay.rewind(index)
         with suppress(StopPass):
-            if part := self.terms.part(index, self.trace.follow(index, visit, at_cut, self.trace.start(position))):
+            if part := self.terms.part(index, self.trace.follow(index, visit, at_kept, self.trace.start(position))):
                 roots.append((weighted_sum(part), None))
         gradients = _gradients(roots, probes)
         if following and len(probes) > 2:
@@ -205,7 +207,7 @@ class _Passes:
         """Return the micro-batch's part of the loss, and the corrections. Without labels it has only those."""
         zeros: Part = []
 
-        def visit(site: Site, x: Tensor, call: Call) -> Tensor:
+        def visit(site: BatchNormSite, x: Tensor, call: Call) -> Tensor:
             if site.correction and x.requires_grad and torch.is_grad_enabled():
                 zeros.append((Correction.apply(x, site.correction), 1.0))
             return site.normalise(x, call.weight, call.bias)
@@ -228,7 +230,8 @@ def _gradients(roots: Sequence[tuple[Tensor, Tensor | None]], probes: list[Tenso
         raise NotExactError("exact_batchnorm can't cross a reentrant checkpoint: pass use_reentrant=False") from None
 
 
-def refuse_unsupported(plan: Plan, kept: Sequence[nn.Module]) -> None:
+def refuse_unsupported(plan: Plan, keep_outputs: Sequence[nn.Module]) -> None:
+    """Refuse what exact BatchNorm can't serve, as far as that shows before a pass."""
     if isinstance(plan.ranks, Sharded):
         raise NotExactError(
             "exact_batchnorm leaves forward passes half-way, which fully_shard (FSDP2) doesn't allow: "
@@ -236,7 +239,7 @@ def refuse_unsupported(plan: Plan, kept: Sequence[nn.Module]) -> None:
         )
     if plan.scaler is not None and plan.scaler.is_enabled():
         raise NotExactError("exact_batchnorm can't be used with a GradScaler: drop the scaler, and use bfloat16")
-    if not set(map(id, kept)) <= set(map(id, plan.modules)):
+    if not set(map(id, keep_outputs)) <= set(map(id, plan.modules)):
         raise ValueError("keep_outputs must be a list of layers of `model`, such as [model.stem, *model.blocks]")
     for name, module in plan.model.named_modules():
         if problem := _problem_with(module):

@@ -1,4 +1,4 @@
-"""The way that every micro-batch takes through the model: its BatchNorm calls, and the cuts between them."""
+"""The way that every micro-batch takes through the model: its BatchNorm calls, and the layers that are kept."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,20 +14,20 @@ from accumlab._nodes import walk
 from accumlab._patching import replaced
 from accumlab._torch_private import Node, version
 from accumlab._training import LossFn
-from accumlab.exact.batchnorm.sites import Call, Intercept, Site, inside_checkpoint
+from accumlab.exact.batchnorm.sites import BatchNormSite, Call, Intercept, inside_checkpoint
 from accumlab.exact.errors import NotExactError
 from accumlab.exact.plan import Plan
 
 SAMPLED = 64  # numbers of a call's input that are kept, to see whether a later pass repeats it
-Visit = Callable[[Site, Tensor, Call], Tensor]
-AtCut = Callable[["KeptLayer", Tensor], Tensor]
+Visit = Callable[[BatchNormSite, Tensor, Call], Tensor]
+AtKept = Callable[["KeptLayer", Tensor], Tensor]
 
 
 class KeptLayer:
-    """A cut: a kept layer's output, through which alone the earlier BatchNorm calls reach the loss.
+    """A layer of `keep_outputs`. The earlier BatchNorm calls reach the loss only through its output.
 
-    With each micro-batch's output kept here, a pass can start at the cut. With its gradient kept, a pass can end there.
-    Both are kept in host memory.
+    With each micro-batch's output kept here, a pass can start at the layer. With its gradient kept, a pass can end
+    there. Both are kept in host memory.
     """
 
     def __init__(self, name: str, position: int) -> None:
@@ -61,33 +61,33 @@ class KeptLayer:
 
 
 class KeptLayerCheck:
-    """Follows a micro-batch's first pass, and refuses if some gradient goes round a cut."""
+    """Follows a micro-batch's first pass, and refuses if some gradient goes round a kept layer."""
 
     def __init__(self, index: int) -> None:
         self.index = index
         self.sites: list[Node] = []
-        self.cuts: list[tuple[KeptLayer, Node, Tensor]] = []
+        self.kept_layers: list[tuple[KeptLayer, Node, Tensor]] = []
 
     def note_site(self, output: Tensor) -> Tensor:
         self.sites.append(output.grad_fn)
         return output
 
-    def note_cut(self, cut: KeptLayer, output: Tensor) -> Tensor:
-        output = output.clone()  # gives the cut a node and a version counter of its own
-        cut.layouts[self.index] = output.shape, output.dtype, output.device
-        self.cuts.append((cut, output.grad_fn, output))
+    def note_kept(self, kept: KeptLayer, output: Tensor) -> Tensor:
+        output = output.clone()  # gives the output a node and a version counter of its own
+        kept.layouts[self.index] = output.shape, output.dtype, output.device
+        self.kept_layers.append((kept, output.grad_fn, output))
         return output
 
     def finish(self, losses: Sequence[Tensor]) -> None:
-        for cut, node, output in self.cuts:
-            cut.is_overwritten |= version(output) > 0
+        for kept, node, output in self.kept_layers:
+            kept.is_overwritten |= version(output) > 0
             reached = walk((loss.grad_fn for loss in losses), avoiding=node)
-            if not set(reached).isdisjoint(self.sites[: cut.position]):
-                raise not_a_cut(f"`{cut.name}`")
-        self.sites, self.cuts = [], []
+            if not set(reached).isdisjoint(self.sites[: kept.position]):
+                raise bypassed(f"`{kept.name}`")
+        self.sites, self.kept_layers = [], []
 
 
-def not_a_cut(layer: str) -> NotExactError:
+def bypassed(layer: str) -> NotExactError:
     return NotExactError(
         f"exact_batchnorm can't be exact with keep_outputs, because a value goes round {layer}, as through a skip "
         "connection or an auxiliary head: keep only layers whose output is all that the rest of the model needs"
@@ -99,35 +99,40 @@ class StopPass(BaseException):
 
 
 class ForwardTrace:
-    def __init__(self, plan: Plan, loss_fn: LossFn, kept: Sequence[nn.Module]) -> None:
+    """Runs forward passes, and holds each to the BatchNorm calls and the kept layers of the first."""
+
+    def __init__(self, plan: Plan, loss_fn: LossFn, keep_outputs: Sequence[nn.Module]) -> None:
         self.plan, self.loss_fn = plan, loss_fn
-        self.kept = {module: name for name, module in plan.model.named_modules() if module in kept}
-        self.sites: list[Site] = []
-        self.cuts: list[KeptLayer] = []
+        self.names = {module: name for name, module in plan.model.named_modules() if module in keep_outputs}
+        self.sites: list[BatchNormSite] = []
+        self.kept_layers: list[KeptLayer] = []
         self.settled = 0  # the number of calls whose statistics are known
         # By micro-batch and call, a few numbers of the call's input, from the first pass in which that was final.
         self.inputs: dict[tuple[int, int], Tensor] = {}
         self.repeats: list[tuple[Tensor, Tensor]] = []  # those, each with a later pass's, which has to be the same
 
     def before(self, position: int) -> KeptLayer | None:
-        return next((cut for cut in reversed(self.cuts) if cut.position <= position), None)
+        """Return the last kept layer before that call."""
+        return next((kept for kept in reversed(self.kept_layers) if kept.position <= position), None)
 
     def after(self, position: int) -> KeptLayer | None:
-        return next((cut for cut in self.cuts if cut.position > position), None)
+        """Return the first kept layer after that call."""
+        return next((kept for kept in self.kept_layers if kept.position > position), None)
 
     def start(self, position: int) -> KeptLayer | None:
-        """Return the last cut before that call from which a pass can start."""
-        return next((cut for cut in reversed(self.cuts) if cut.position <= position and cut.outputs), None)
+        """Return the last kept layer before that call from which a pass can start."""
+        return next((kept for kept in reversed(self.kept_layers) if kept.position <= position and kept.outputs), None)
 
     def forget(self, after: int) -> None:
         """Free what passes for the calls before that one won't need."""
-        for cut in self.cuts:
-            if cut.position > after:
-                cut.outputs.clear()
-                if cut is not self.after(after) or after < 0:
-                    cut.gradients.clear()
+        for kept in self.kept_layers:
+            if kept.position > after:
+                kept.outputs.clear()
+                if kept is not self.after(after) or after < 0:
+                    kept.gradients.clear()
 
     def note_input(self, index: int, position: int, x: Tensor) -> None:
+        """Keep a few numbers of a call's input, to see whether later passes repeat them."""
         if position <= self.settled:
             row = x.detach()[-1].flatten()
             sample = row[:: 1 + len(row) // SAMPLED].clone()
@@ -138,22 +143,22 @@ class ForwardTrace:
         self,
         index: int,
         visit: Visit,
-        at_cut: AtCut | None = None,
+        at_kept: AtKept | None = None,
         start: KeptLayer | None = None,
         discover: bool = False,
     ) -> Any:
         """Run loss_fn on one micro-batch from `start` on, with `visit` in place of each BatchNorm call."""
-        walker = _Walker(self, index, visit, at_cut, start, discover)
+        walker = _Walker(self, index, visit, at_kept, start, discover)
         torch.clear_autocast_cache()  # a cast that was cached under no_grad would cut the gradient
         with ExitStack() as stack, Intercept(walker.normalise) as intercept:
-            for module, name in self.kept.items():  # a hook could change a layer's output, but not spare its work
+            for module, name in self.names.items():  # a hook could change a layer's output, but not spare its work
                 stack.enter_context(replaced(module, "forward", partial(walker.run_layer, name, module.forward)))
             losses = self.loss_fn(self.plan.model, self.plan.batches[index])
-        if (walker.position, walker.place) != (len(self.sites), len(self.cuts)):
+        if (walker.position, walker.place) != (len(self.sites), len(self.kept_layers)):
             raise calls_differ()
         if any(id(site.call.running_mean) in intercept.statistics_read for site in self.sites):
             raise NotExactError("exact_batchnorm can't run one BatchNorm in both train and eval mode: use a copy")
-        if discover and (unused := set(self.kept.values()) - {cut.name for cut in self.cuts}):
+        if discover and (unused := set(self.names.values()) - {kept.name for kept in self.kept_layers}):
             raise ValueError(
                 f"keep_outputs has `{min(unused)}`, which is never called, or only inside another kept layer; "
                 "list layers that run one after another"
@@ -168,11 +173,11 @@ class _Walker:
     trace: ForwardTrace
     index: int
     visit: Visit
-    at_cut: AtCut | None
+    at_kept: AtKept | None
     start: KeptLayer | None  # None once it has been reached
     discover: bool
     position: int = 0  # among the BatchNorm calls
-    place: int = 0  # among the cuts
+    place: int = 0  # among the kept layers
     is_inside: bool = False  # a kept layer
 
     def normalise(self, x: Tensor, call: Call) -> Tensor:
@@ -180,7 +185,7 @@ class _Walker:
         if self.start:
             return x  # a placeholder
         if self.discover:
-            sites.append(Site(x, call))
+            sites.append(BatchNormSite(x, call))
         if self.position == len(sites) or not sites[self.position].matches(x, call):
             raise calls_differ()
         self.trace.note_input(self.index, self.position, x)
@@ -191,7 +196,7 @@ class _Walker:
         if self.is_inside:
             return forward(*args, **kwargs)
         if self.start:
-            return self._skip(self._next_cut(name))
+            return self._skip(self._next_kept(name))
         self.is_inside = True
         output = forward(*args, **kwargs)
         self.is_inside = False
@@ -200,24 +205,24 @@ class _Walker:
         if self.discover:
             if inside_checkpoint():
                 raise NotExactError(f"keep_outputs has `{name}`, which is checkpointed: leave it out")
-            self.trace.cuts.append(KeptLayer(name, self.position))
-        cut = self._next_cut(name)
-        if cut.position != self.position:
+            self.trace.kept_layers.append(KeptLayer(name, self.position))
+        kept = self._next_kept(name)
+        if kept.position != self.position:
             raise calls_differ()
-        return self.at_cut(cut, output) if self.at_cut else output
+        return self.at_kept(kept, output) if self.at_kept else output
 
-    def _next_cut(self, name: str) -> KeptLayer:
-        cuts = self.trace.cuts
-        if self.place == len(cuts) or cuts[self.place].name != name:
+    def _next_kept(self, name: str) -> KeptLayer:
+        kept_layers = self.trace.kept_layers
+        if self.place == len(kept_layers) or kept_layers[self.place].name != name:
             raise calls_differ()
         self.place += 1
-        return cuts[self.place - 1]
+        return kept_layers[self.place - 1]
 
-    def _skip(self, cut: KeptLayer) -> Tensor:
-        if cut is not self.start:
-            return cut.placeholder(self.index)
-        self.start, self.position = None, cut.position
-        return cut.resume(self.index)
+    def _skip(self, kept: KeptLayer) -> Tensor:
+        if kept is not self.start:
+            return kept.placeholder(self.index)
+        self.start, self.position = None, kept.position
+        return kept.resume(self.index)
 
 
 def calls_differ() -> NotExactError:

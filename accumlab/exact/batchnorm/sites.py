@@ -59,7 +59,7 @@ class Intercept(TorchFunctionMode):
 
 
 def inside_checkpoint() -> bool:
-    """Whether backward may rerun the caller: under a checkpoint, or in a custom Function, where others hide."""
+    """Return whether backward may rerun the caller: under a checkpoint, or in a custom Function that may be one."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__") in ("torch.utils.checkpoint", "torch.autograd.function"):
@@ -68,7 +68,7 @@ def inside_checkpoint() -> bool:
     return False
 
 
-class Site:
+class BatchNormSite:
     """One BatchNorm call of the forward pass (a layer may be called twice), and the window's averages there."""
 
     def __init__(self, x: Tensor, call: Call) -> None:
@@ -87,7 +87,7 @@ class Site:
         return same_weight and call.running_mean is self.call.running_mean and x.shape[1] == self.channels
 
     def observe(self, x: Tensor) -> Tensor:
-        """Merge in a micro-batch. Returns its own variance and mean."""
+        """Add a micro-batch to the statistics, and return its own variance and mean."""
         own = torch.stack(statistics(x))
         size = x.numel() // self.channels
         variance, mean = own.to(self.mean.dtype)
@@ -95,13 +95,14 @@ class Site:
         return own
 
     def _merge(self, size: int, mean: Tensor, squares: Tensor) -> None:
-        """By Chan's formula: a plain sum of squares would cancel badly."""
+        """Add more values by Chan's formula, because a plain sum of squares would cancel badly."""
         if size:
             delta, total = mean - self.mean, self.size + size
             self.squares = self.squares + squares + delta**2 * (self.size * size / total)
             self.mean, self.size = self.mean + delta * (size / total), total
 
     def settle(self, ranks: Ranks) -> None:
+        """Fix the statistics, as those of all ranks' micro-batches."""
         by_rank = ranks.gather((self.size, self.mean, self.squares))
         self.size, self.mean, self.squares = 0, torch.zeros_like(self.mean), torch.zeros_like(self.mean)
         for size, mean, squares in by_rank:  # in one order on all ranks, so that they round alike
@@ -118,7 +119,7 @@ class Site:
         return F.batch_norm(x, mean, variance, weight, bias, False, 0.0, self.call.eps)
 
     def probes(self) -> list[Tensor]:
-        """Stand-ins for the weight and the bias. Their gradients are the sums of dy * x̂ and of dy."""
+        """Return stand-ins for the weight and the bias. Their gradients are the sums of dy * x̂ and of dy."""
         weight, bias = self.call.weight, self.call.bias
         weight = torch.ones_like(self.mean, dtype=self.dtype) if weight is None else weight.detach()
         bias = torch.zeros_like(self.mean, dtype=self.dtype) if bias is None else bias.detach()
@@ -137,6 +138,7 @@ class Site:
 
 
 def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each channel's variance and mean."""
     x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
     if not x.numel():
         return x.new_ones(x.shape[1]), x.new_zeros(x.shape[1])

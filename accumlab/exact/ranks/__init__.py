@@ -16,8 +16,8 @@ from accumlab.exact.errors import NotExactError
 
 T = TypeVar("T")
 LONGEST_ERROR = 500  # characters of an error that the other ranks repeat. The rank that raised it shows all
-SHORT = 512  # bytes in a message's first collective. That is enough for FSDP's, and for 32 micro-batches' counts
-HEADER = 8  # bytes that give a message's length
+FIRST_BYTES = 512  # bytes in a message's first collective. That is enough for FSDP's, and for 32 micro-batches' counts
+LENGTH_BYTES = 8  # bytes that give a message's length
 _meeting_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = weakref.WeakKeyDictionary()
 
 
@@ -138,11 +138,11 @@ class Group(Ranks):
     def _all_gather_message(self, own: Message) -> list[Message]:
         """Return each rank's message. `all_gather_object` would take two collectives even for a short one."""
         data = pickle.dumps(own)
-        data = (HEADER + len(data)).to_bytes(HEADER) + data
-        by_rank = self._all_gather(data, SHORT)
-        if (longest := max(int.from_bytes(start[:HEADER]) for start in by_rank)) > SHORT:
+        data = (LENGTH_BYTES + len(data)).to_bytes(LENGTH_BYTES) + data
+        by_rank = self._all_gather(data, FIRST_BYTES)
+        if (longest := max(int.from_bytes(start[:LENGTH_BYTES]) for start in by_rank)) > FIRST_BYTES:
             by_rank = self._all_gather(data, longest)
-        return [pickle.loads(padded[HEADER:]) for padded in by_rank]
+        return [pickle.loads(padded[LENGTH_BYTES:]) for padded in by_rank]
 
     def _all_gather(self, data: bytes, length: int) -> list[bytes]:
         """Return each rank's bytes, cut or padded to that length."""

@@ -33,7 +33,7 @@ SCHEMES_BY_COLOUR = {
 }
 # So does a kind of memory, a part of a forecast, and what float16 does to a number.
 MEMORY_COLOURS = {"other": GREY, "gradients": INDIGO, "activations": TAN}
-FLOAT16_COLOURS = {"become 0": RED, "lose digits": ORANGE, "are kept": BLUE, "overflow": PURPLE}
+FLOAT16_COLOURS = {"become 0": RED, "lose digits": ORANGE, "stay accurate": BLUE, "overflow": PURPLE}
 _COLOURS = MEMORY_COLOURS | FLOAT16_COLOURS | {name: key for key, names in SCHEMES_BY_COLOUR.items() for name in names}
 _COLOURS |= {"weights": GREY, "optimizer state": GREEN, "activations and temporaries": TAN}
 

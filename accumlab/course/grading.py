@@ -36,7 +36,7 @@ class Grade:
 
     def _lines(self) -> list[tuple[str, str]]:
         if self.status == "wrong":
-            seen = [("Seen:", self.message)] if self.message else []
+            seen = [("Details:", self.message)] if self.message else []
             return [("Not yet.", ""), ("Expected:", self.expected), ("Got:", self.got), *seen]
         return [("Correct." if self.status == "passed" else "Not tried yet.", self.message)]
 
@@ -63,7 +63,7 @@ def grade(exercise: str, answer: Any) -> Grade:
     Not yet.
     Expected: a larger number
     Got: 2
-    Seen: That is x.grad after one backward, and .grad adds up.
+    Details: That is x.grad after one backward, and .grad adds up.
     """
     if exercise not in EXERCISES:
         raise ValueError(f"unknown exercise {exercise!r}; choose from {', '.join(EXERCISES)}")
@@ -75,7 +75,7 @@ def grade(exercise: str, answer: Any) -> Grade:
         return Grade("wrong", wrong.cause, wrong.expected, wrong.got)
     except Exception as error:
         if type(error) is NotImplementedError and not error.args:
-            return Grade("untouched", "Delete the line that raises, write your answer, and run this cell again.")
+            return Grade("untouched", "Your code still raises NotImplementedError. Replace that with your answer.")
         return _raised(answer, error)
 
 

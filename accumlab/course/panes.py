@@ -100,7 +100,7 @@ def arrows(title: str, schemes: Mapping[str, Sequence[torch.Tensor]], right: tor
 
     keys = (*((name, colour, "-") for name, colour in palette.items()), ("big_batch", look.INK, "-"))
     ends = (f"{name} ends {np.linalg.norm(path[-1] - along):.2f} away" for name, path in paths.items())
-    backdrop = Backdrop(title, Scale("along the right gradient"), Scale("perpendicular to it"), keys)
+    backdrop = Backdrop(title, Scale("along big_batch"), Scale("sideways"), keys)
     return Pane(backdrop, draw, f"Against a right gradient of norm 1, {', '.join(ends)}")
 
 
@@ -130,7 +130,7 @@ def float16_range(title: str, values: torch.Tensor) -> Pane:
     """Plot a histogram of the sizes of `values`, coloured by what float16 does to them. Zeros are left out.
 
     >>> course.panes.float16_range("gradients", torch.tensor([1e-9, 1.0])).alt
-    '50% become 0, 0% lose digits, 50% are kept, 0% overflow'
+    '50% become 0, 0% lose digits, 50% stay accurate, 0% overflow'
     """
     sizes = np.abs(as_array(values)).ravel()
     edges = np.arange(-56, 33)
@@ -143,7 +143,7 @@ def float16_range(title: str, values: torch.Tensor) -> Pane:
         axes.text(_FLOAT16[::2].mean(), 0.93, "float16", ha="center", size=9, transform=axes.get_xaxis_transform())
         blocks(axes, edges[:-1], 0, 1, shares, np.array(list(FLOAT16_COLOURS.values()))[fate_of_bar])
 
-    across = Scale("size of a number (log₂)", (edges[0], edges[-1]))
+    across = Scale("size, as a power of two", (edges[0], edges[-1]))
     keys = tuple((fate, colour, FILL) for fate, colour in FLOAT16_COLOURS.items())
     counts = np.bincount(np.digitize(powers, _FLOAT16), minlength=len(FLOAT16_COLOURS))
     said = ", ".join(f"{count / len(powers):.0%} {fate}" for fate, count in zip(FLOAT16_COLOURS, counts, strict=True))
@@ -166,16 +166,16 @@ def spreads(title: str, values: torch.Tensor, size: int, shown: int) -> Pane:
     def draw(axes: Axes) -> None:
         blocks(axes, 0, mean - deviation, shown, 2 * deviation, _BAND)
         blocks(axes, starts + 0.08, means - deviations, size - 0.16, 2 * deviations, look.ORANGE + "88")
-        axes.axhline(mean, color=look.INK, lw=1)
+        axes.hlines([mean - deviation, mean + deviation], 0, shown, color=look.BLUE, lw=1)  # the boxes hide the band
         axes.hlines(means, starts, starts + size, color=look.RED, lw=2)
         places = np.repeat(np.arange(shown) + 0.5, rows.shape[1])
         axes.plot(places, rows[:shown].ravel(), ".", color=look.INDIGO, ms=2.5)
 
     keys: Any = (("big batch: mean ± std", _BAND, FILL), ("micro-batch: mean ± std", look.ORANGE + "88", FILL))
-    keys += (("a value", look.INDIGO, ":"),)
+    keys += (("a single value", look.INDIGO, ":"),)
     up = Scale("value", (mean - 3.5 * deviation, mean + 3.5 * deviation))
     said = f"The micro-batches' means run from {means.min():.2g} to {means.max():.2g}; the big batch's is {mean:.2g}"
-    return Pane(Backdrop(title, Scale("sample", (0, shown)), up, keys), draw, said)
+    return Pane(Backdrop(title, Scale(f"the first {shown} samples", (0, shown)), up, keys), draw, said)
 
 
 def timelines(title: str, ranks: Sequence[Sequence[int]], longest: int) -> Pane:

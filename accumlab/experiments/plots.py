@@ -27,7 +27,7 @@ def plot_comparison(result: Comparison, title: str | None) -> Picture:
         return Bar(row.scheme, _exponent(row.error, floor) - floor, format_error(row.error), palette[row.scheme])
 
     errors = list(map(error_bar, rows))
-    panes = [bar_pane("gradient error", errors, f"relative; grey is {_tolerated(result)}", least=-0.8 * floor)]
+    panes = [bar_pane("gradient error", errors, f"grey area: only {_tolerated(result)}", least=-0.8 * floor)]
     for name, field, say in (("peak memory", "peak_bytes", format_bytes), ("time", "seconds", format_seconds)):
         amounts = [(row.scheme, getattr(row, field) or 0) for row in rows]
         if any(amount for _, amount in amounts):
@@ -103,7 +103,7 @@ def plot_leak(result: Leak, title: str | None) -> Picture:
     times = _series(result, lambda row: row.step, lambda row: row.seconds and 1000 * row.seconds)
     return chart(
         title or finding,
-        _with_crosses(result, curves("", sizes, "step", f"alive after the step ({unit})", ylim=(0, None))),
+        _with_crosses(result, curves("", sizes, "step", f"memory left in use ({unit})", ylim=(0, None))),
         curves("", times, "step", "step time (ms)", ylim=(0, None)),
     )
 

@@ -57,7 +57,7 @@ def memory(
 
     keys = [(name, colour, FILL) for name, colour in zip(layers, palette, strict=True)]
     keys += [(limit_name, INK, "--")] if limit is not None and limit_name else []
-    backdrop = Backdrop(title, Scale("time"), Scale(f"live tensors ({unit})", (0, 1.06 * top / scale)), tuple(keys))
+    backdrop = Backdrop(title, Scale("time"), Scale(f"memory in use ({unit})", (0, 1.06 * top / scale)), tuple(keys))
     return Pane(backdrop, draw, f"{title}: memory peaks at {format_bytes(trace.peak_bytes)}".removeprefix(": "))
 
 

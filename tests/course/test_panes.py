@@ -72,7 +72,7 @@ def test_float16_range_agrees_with_float16():
     values = torch.tensor([2.0**-26, 2.0**-24, 2.0**-15, 1, 65504 * 0.99, 2.0**16, 2.0**17, 2.0**60, 0, 0])
     halves = values[:8].half()
     assert ((halves == 0).sum(), halves.isinf().sum()) == (1, 3)
-    assert panes.float16_range("sizes", values).alt == "12% become 0, 25% lose digits, 25% are kept, 38% overflow"
+    assert panes.float16_range("sizes", values).alt == "12% become 0, 25% lose digits, 25% stay accurate, 38% overflow"
 
 
 def test_spreads_gives_each_micro_batchs_mean():

@@ -43,7 +43,7 @@ def _draw_step(axes: Axes, step: Compared, modules: list[str], tolerance: float)
     axes.set(xscale="log", xlim=(LOWEST, HIGHEST), ylim=(len(modules) - 0.5, -0.5))
     axes.set_xticks([1e-8, 1e-4, 1], ["1e-8", "1e-4", "1"])
     axes.minorticks_off()
-    axes.set_title(f"step {step.step}: error {format_error(step.distance.error)}", fontsize=9.5, loc="left")
+    axes.set_title(f"step {step.step}: total error {format_error(step.distance.error)}", fontsize=9.5, loc="left")
 
 
 def _title(judgement: Judgement) -> str:

@@ -7,8 +7,9 @@ import torch
 
 from accumlab._text import format_bytes, format_numbers, joined, plural, shorten, shorten_left
 from accumlab.graph.nodes import Saved, own_bytes, worst_state
-from accumlab.player.frames import Amount, Frame, NodeOrigin, Share
+from accumlab.player.frames import Frame, NodeOrigin, Share
 from accumlab.player.source import Statement
+from accumlab.trace.log import Amount
 
 
 def caption(
@@ -28,7 +29,7 @@ def caption(
         *_holding(frame, earlier),
         *_letting_go(frame, earlier),
     ]
-    if values and not (frame.place.statement.kind == "loop" and clauses[0] == "leaves the loop"):
+    if values and not (frame.position.statement.kind == "loop" and clauses[0] == "leaves the loop"):
         clauses.append("sets " + joined([f"`{name}` to {value}" for name, value in values.items()]))
     sentence = joined(clauses, ", and ") or "changes no graph and no `.grad`"
     return f"B{sentence[1:]}." if sentence.startswith("backward") else f"This line {sentence}."
@@ -62,14 +63,15 @@ def _numbered(noun: str, names: Iterable[str]) -> str:
     return f"{plural(len(unique), noun).partition(' ')[2]} {_few(unique)}"
 
 
-def _grads(names: Sequence[str]) -> str:
+def _grads(repeated: Iterable[str]) -> str:
+    names = list(dict.fromkeys(repeated))
     if len(names) <= 2:
         return joined([f"`{shorten_left(name, 30)}.grad`" for name in names])
     return f"the `.grad` of {plural(len(names), 'tensor')}"
 
 
 def _control(frame: Frame, following: Statement | None) -> list[str]:
-    statement = frame.place.statement
+    statement = frame.position.statement
     enters = following is not None and following.first in statement.body
     if statement.kind == "loop":
         return [f"begins iteration {frame.iteration[-1]} of the loop" if enters else "leaves the loop"]
@@ -85,8 +87,8 @@ def _recording(frame: Frame, origins: Mapping[int, NodeOrigin]) -> list[str]:
     saved = [tensor for key in made for tensor in frame.states[key]]
     clause = f"adds {plural(len(made), 'node')} to the graph"
     # Building on an earlier iteration is how most graphs come to outlive their step.
-    sources = (origins[parent].place for key in made for parent in frame.structure[key].inputs)
-    here = frame.place.turns
+    sources = (origins[parent].position for key in made for parent in frame.structure[key].inputs)
+    here = frame.position.turns
     carried = [place.turns for place in sources if place and len(place.turns) == len(here) and place.turns != here]
     if carried:
         clause += f" of iteration {carried[-1][-1][1]}"
@@ -114,7 +116,7 @@ def _backwards(frame: Frame) -> list[str]:
     if not added:
         return [*clauses, f"write{ending} to no `.grad`"]
     amount = f"{show_amount(added[0][1])} " if len(added) == 1 and added[0][1].values else ""
-    return [*clauses, f"add{ending} {amount}to {_grads(list(dict.fromkeys(name for name, _ in added)))}"]
+    return [*clauses, f"add{ending} {amount}to {_grads(name for name, _ in added)}"]
 
 
 def _updates(frame: Frame) -> list[str]:
@@ -148,7 +150,7 @@ def _step(shares: Sequence[Share]) -> str:
     if not shares:
         return "steps with no gradient"
     calls = [str(share.backward) for share in shares if share.backward]
-    again = [str(share.backward) for share in shares if share.backward and share.steps]
+    again = [str(share.backward) for share in shares if share.backward and share.is_stepped]
     sources = ["what was in `.grad` already"] * (not shares[0].backward)
     sources += [f"the gradient of {_numbered('backward call', calls)}"] if calls else []
     return f"steps with {' plus '.join(sources)}" + (f" (an earlier step has used {_few(again)})" if again else "")

@@ -6,32 +6,27 @@ from dataclasses import dataclass, field
 from accumlab.graph import Snapshot
 from accumlab.graph.nodes import Operation, Shape, States
 from accumlab.player.source import Source, Statement
+from accumlab.trace.log import Amount
 
 Turns = tuple[tuple[int, int], ...]  # each running loop's line and turn, outermost first
 
 
 @dataclass(frozen=True)
-class Place:
+class Position:
+    """Where the code is: at which statement, and in which turn of each loop."""
+
     statement: Statement
     turns: Turns = ()
 
 
 @dataclass(frozen=True)
 class NodeOrigin:
-    """Where a node was made. `place` is None if that was before the recording."""
+    """Where a node was made. `position` is None if that was before the recording."""
 
-    place: Place | None
+    position: Position | None
     frame: int  # the first that knows of it
     after: int  # how many backward calls came before it; in a loop, only its own line's count
     forward: str | None  # the letter of its forward pass, if it takes a leaf as an input
-
-
-@dataclass(frozen=True)
-class Amount:
-    """A gradient's norm, and its `values` if there are only a few."""
-
-    norm: float
-    values: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Share:
     backward: int
     amount: Amount
     forwards: tuple[str, ...] = ()  # the forward passes through which it came
-    steps: int = 0  # how many optimizer steps have used it
+    is_stepped: bool = False  # an optimizer has used it
 
 
 @dataclass(frozen=True)
@@ -56,9 +51,10 @@ class Grad:
 
 
 @dataclass
-class Backward:
+class BackwardWalk:
+    """The way of a backward call, or of `autograd.grad`, through the graph."""
+
     number: int
-    writes: bool  # False for autograd.grad
     retained: bool = False
     had_saved_tensors: bool = False
     walked: list[int] = field(default_factory=list)  # ids, in the order in which they ran
@@ -75,7 +71,7 @@ class Effects:
     made_in_all: int = 0  # with those that were deleted again before anything looked at them
     gone: list[int] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)
-    backwards: list[Backward] = field(default_factory=list)
+    backwards: list[BackwardWalk] = field(default_factory=list)
     stepped: list[Share] | None = None  # the shares that an optimizer's step used, if there was one
     zero_grad: bool = False  # whether one was called
     cleared: list[str] = field(default_factory=list)
@@ -86,7 +82,7 @@ class Effects:
 class Frame:
     """The moment after a line has run. `source` is that line, and `caption` says what it did."""
 
-    place: Place
+    position: Position
     source: str
     caption: str
     live_bytes: int
@@ -101,12 +97,12 @@ class Frame:
 
     @property
     def line(self) -> int:
-        return self.place.statement.first
+        return self.position.statement.first
 
     @property
     def iteration(self) -> tuple[int, ...]:
         """Each running loop's turn, from 1, outermost first."""
-        return tuple(turn for _, turn in self.place.turns)
+        return tuple(turn for _, turn in self.position.turns)
 
     @property
     def graph(self) -> Snapshot:

@@ -44,13 +44,16 @@ def lay_out(recording: Recording) -> Layout:
 
     def column_of(operation: Operation) -> tuple[Turns | None, int]:
         origin = origins[operation.id]
-        return origin.place.turns if origin.place else None, origin.after
+        return origin.position.turns if origin.position else None, origin.after
+
+    def line_of(operation: Operation) -> object:
+        return origins[operation.id].position, origins[operation.id].frame
 
     columns = [(turns, list(run)) for (turns, _), run in groupby(operations, column_of)]
     for column, (turns, members) in enumerate(columns):
         layout.columns.append(turns)
         row = 0
-        for _, line in groupby(members, lambda operation: (origins[operation.id].place, origins[operation.id].frame)):
+        for _, line in groupby(members, line_of):
             for box in _boxes_of_line(list(line), len(columns) > 2):
                 row = 1 + max([row, *_rows_above(box, layout)])
                 layout.add(Cell(box, column, row))

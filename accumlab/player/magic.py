@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from accumlab._shell import Cell, note_missing_error
-from accumlab.player.recorder import MOST_FRAMES, Recorder
+from accumlab.player.recording import MOST_FRAMES, FrameRecorder
 from accumlab.player.source import Source
 from accumlab.player.steps import Steps
 
@@ -32,7 +32,7 @@ def step_through_cell(shell: Any, line: str, cell: str) -> Any:
     source = Source(name, "".join(linecache.getlines(name)[1:]), first=2)  # as Python, with its magics translated
     try:
         options = _options(line)
-        recorder = Recorder(source, options.frames)
+        recorder = FrameRecorder(source, options.frames)
     except ValueError as error:
         raise UsageError(f"{error}. Usage: {USAGE}") from None
     if source.is_empty:

@@ -1,7 +1,10 @@
-"""The player as one HTML file."""
+"""The player as a notebook's widget, and as one HTML file."""
 
 import json
 from pathlib import Path
+
+import anywidget
+import traitlets
 
 from accumlab._files import joined_scripts
 from accumlab.player.scene import Scene
@@ -35,3 +38,11 @@ BEFORE_SCENE, AFTER_SCENE = PAGE.format(style=STYLE, script=SCRIPT, scene="\0").
 def page_of(scene: Scene) -> str:
     # Without a "<", nothing in the user's code can end the script.
     return BEFORE_SCENE + json.dumps(scene).replace("<", "\\u003c") + AFTER_SCENE
+
+
+class Player(anywidget.AnyWidget):
+    """The whole scene is sent once, so moving between frames needs no kernel."""
+
+    _esm, _css = SCRIPT, STYLE
+    scene = traitlets.Dict().tag(sync=True)
+    page = traitlets.List([BEFORE_SCENE, AFTER_SCENE]).tag(sync=True)  # for the button that saves it

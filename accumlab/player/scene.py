@@ -12,8 +12,9 @@ from accumlab.graph.fold import Box, named, split
 from accumlab.graph.nodes import Saved, own_bytes, worst_state
 from accumlab.memory.trace import KINDS
 from accumlab.player.captions import show_amount, show_saved
-from accumlab.player.frames import Amount, Frame, Grad, Recording, Share, Turns
+from accumlab.player.frames import Frame, Grad, Recording, Share, Turns
 from accumlab.player.layout import Cell, Layout, lay_out
+from accumlab.trace.log import Amount
 
 Scene = dict[str, Any]
 WIDTH, HEIGHT = 118, 36  # of a box, in pixels
@@ -144,8 +145,8 @@ def _about(box: Box, recording: Recording) -> list[str]:
         return _at_most(dict.fromkeys(f"{leaf.name} {list(leaf.shape or ())}" for leaf in members))
     names = shorten(", ".join(dict.fromkeys(operation.op for operation in members)), 120)
     about = [names if len(members) == 1 else f"{plural(len(members), 'operation')}: {names}"]
-    if place := recording.origins[members[0].id].place:
-        about.append(f"line {place.statement.first}: {shorten(recording.source.text_of(place.statement), 80)}")
+    if position := recording.origins[members[0].id].position:
+        about.append(f"line {position.statement.first}: {shorten(recording.source.text_of(position.statement), 80)}")
     if module := box.name or named(members).name:
         about.append(f"module {shorten_left(module, 80)}")
     return about
@@ -202,8 +203,8 @@ def _frame(frame: Frame, numbers: dict[int, int], stacks: dict[str, str]) -> dic
     for grad in frame.grads:
         grads[stacks[grad.name]].append(grad)
     return {
-        "lines": [frame.line, frame.place.statement.last],
-        "turn": _heading(frame.place.turns),
+        "lines": [frame.line, frame.position.statement.last],
+        "turn": _heading(frame.position.turns),
         "caption": frame.caption,
         "error": shorten(frame.error or "", 600),
         "walked": [numbers[key] for backward in frame.effects.backwards for key in backward.walked],
@@ -247,7 +248,7 @@ def _row(shares: Sequence[Share]) -> dict[str, Any]:
         "name": f"#{shares[0].backward}" if shares[0].backward else "from elsewhere",
         "forwards": letters if len(letters) <= MOST_LETTERS else [*letters[: MOST_LETTERS - 2], "…", letters[-1]],
         "amount": show_amount(_joined([share.amount for share in shares])),
-        "stepped": any(share.steps for share in shares),
+        "stepped": any(share.is_stepped for share in shares),
     }
 
 

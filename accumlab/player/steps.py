@@ -8,12 +8,11 @@ from typing import Any
 from accumlab._files import write_atomically
 from accumlab._plotting import live_bundle
 from accumlab.player.frames import Recording
-from accumlab.player.page import page_of
-from accumlab.player.recorder import MOST_FRAMES, Recorder
+from accumlab.player.page import Player, page_of
+from accumlab.player.recording import MOST_FRAMES, FrameRecorder
 from accumlab.player.scene import Scene, scene_of
 from accumlab.player.source import Source
 from accumlab.player.still import still
-from accumlab.player.widget import Player
 
 
 class Steps:
@@ -49,7 +48,7 @@ def step_through(function: Callable[..., Any], /, *args: Any, frames: int = MOST
 
     If it raises, the error is the last frame, and is not raised again. What it returns is dropped.
     """
-    recorder = Recorder(Source.of_function(function), frames)
+    recorder = FrameRecorder(Source.of_function(function), frames)
     try:
         with recorder.recording():
             function(*args, **kwargs)

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from accumlab._torch_private import in_backward, not_compiled
-from accumlab.player.frames import Place, Turns
+from accumlab.player.frames import Position, Turns
 from accumlab.player.source import Source, Statement
 
 RESULT = "the result"  # the name of what a function is returning
@@ -20,10 +20,10 @@ _ENDS_OF_LOOPS = ("FOR_ITER", "END_FOR", "SEND", "END_SEND")  # at these, StopIt
 
 
 class Listener(Protocol):
-    def begins(self, place: Place) -> None:
+    def begins(self, position: Position) -> None:
         """Also when a statement carries on, after a function that it called."""
 
-    def ends(self, place: Place, following: Statement | None, error: BaseException | None) -> None: ...
+    def ends(self, position: Position, following: Statement | None, error: BaseException | None) -> None: ...
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Tracer:
             self._end(call, None, None)
             del self._calls[-1:]
             if self._calls:
-                self._listener.begins(self._place())
+                self._listener.begins(self._position())
         return self._on_event
 
     def _move(self, call: _Call, statement: Statement) -> None:
@@ -95,7 +95,7 @@ class Tracer:
             call.turns.pop(statement.first, None)
         call.statement, call.is_shown = statement, not (comes_back and statement.kind == "with")
         if self._is_on:
-            self._listener.begins(self._place())
+            self._listener.begins(self._position())
 
     def _fail(self, call: _Call, error: BaseException, trace: Any) -> None:
         instruction = dis.opname[call.frame.f_code.co_code[call.frame.f_lasti]]
@@ -111,16 +111,16 @@ class Tracer:
             call.is_shown = False
             if following is None and error is None and call.statement.kind == "loop":
                 call.turns.pop(call.statement.first, None)
-            self._listener.ends(self._place(), following, error)
+            self._listener.ends(self._position(), following, error)
 
-    def _place(self) -> Place:
+    def _position(self) -> Position:
         turns: Turns = ()
         statement = Statement(0, 0)
         for call in self._calls:
             statement = call.statement or statement
             lines = (*statement.loops, statement.first)
             turns += tuple((line, call.turns[line]) for line in lines if call.turns.get(line))
-        return Place(statement, turns)
+        return Position(statement, turns)
 
 
 def _is_autograd(frame: FrameType) -> bool:

@@ -106,7 +106,7 @@ def check(script):
 def run(folder, each=check):
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)]).step()  # loads the modules that every script would load
-    importlib.import_module("accumlab.tools.checker.record.recorder")
+    importlib.import_module("accumlab.tools.checker.record")
     for script in sorted(folder.rglob("*.py"), key=lambda script: (len(needs(script)), script)):
         if all(map(importlib.util.find_spec, needs(script))):
             for name in needs(script):

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import accumlab
-from accumlab.tools.checker.record import parameters
-from accumlab.trace import events
+from accumlab.trace import events, params
 from accumlab.trace.hooks import hooks_installed
 from tests.check.loops import kinds, loop
 from tests.oracle import cross_entropy, mlp, samples
@@ -63,8 +62,8 @@ def test_a_parameter_that_wraps_other_tensors_is_not_read():
 
 
 def test_kept_inputs_are_not_measured_again_at_every_backward(monkeypatch):
-    measured, norms = [], parameters.norms
-    monkeypatch.setattr(parameters, "norms", lambda tensors: measured.append(len(tensors)) or norms(tensors))
+    measured, norms = [], params.norms
+    monkeypatch.setattr(params, "norms", lambda tensors: measured.append(len(tensors)) or norms(tensors))
 
     def work(calls):
         model, kept = mlp(), []

@@ -3,9 +3,10 @@
 import pytest
 
 from accumlab.losses.terms import Coupling, Factor, Reduction, Term
-from accumlab.tools.checker import log as logs
 from accumlab.tools.checker.findings import Section
+from accumlab.tools.checker.log import Log, RankStep
 from accumlab.tools.checker.rules import judge
+from accumlab.trace import log as logs
 from accumlab.trace.places import Framework, Place
 
 BACKWARD, TOUCH, STEP, CLEAR = ((Place("train.py", line),) for line in (10, 20, 30, 40))
@@ -22,7 +23,7 @@ def term(*divisors, count=8, kind=Reduction.MEAN, op="Mean", times=1.0, **more):
 
 class Run:
     def __init__(self):
-        self.log, self.waiting, self.touches, self.used = logs.Log(), [], [], []
+        self.log, self.waiting, self.changes, self.used = Log(), [], [], []
         self.log.optimizers.append(logs.OptimizerTally("SGD", frozenset(LEAVES), frozenset(LEAVES)))
         self.log.finished = True
 
@@ -31,12 +32,12 @@ class Run:
         number = self.log.backward_calls
         for place, own in enumerate(terms):
             own.identity = own.identity or 10 * number + place
-        facts = {"made": 10, "leaves": LEAVES, **facts}
-        call = logs.Backward(self.log.tick(), BACKWARD, number, terms, nodes=(10 * number, 10 * number + 9), **facts)
+        facts = {"made": 10, "leaves": LEAVES, "terms": terms, **facts}
+        call = logs.Backward(self.log.tick(), BACKWARD, number, nodes=(10 * number, 10 * number + 9), **facts)
         self.waiting.append(self.log.add(call))
 
-    def touch(self, kind, *values):
-        self.touches.append(kind(self.log.tick(), TOUCH, *values))
+    def change(self, kind, *values):
+        self.changes.append(kind(self.log.tick(), TOUCH, *values))
 
     def clear(self):
         for call in self.waiting:
@@ -46,11 +47,11 @@ class Run:
     def step(self, **facts):
         self.log.steps += 1
         self.log.optimizers[0].steps += 1
-        groups, touches = (tuple(self.waiting),), tuple(self.touches)
-        step = logs.Step(self.log.tick(), STEP, self.log.steps, 0, frozenset(LEAVES), groups, touches=touches, **facts)
+        groups, changes = (tuple(self.waiting),), tuple(self.changes)
+        step = logs.Step(self.log.tick(), STEP, self.log.steps, 0, frozenset(LEAVES), groups, changes=changes, **facts)
         for call in self.waiting:
             call.stepped_by[0] = step.clock
-        self.used, self.waiting, self.touches = self.waiting, [], []
+        self.used, self.waiting, self.changes = self.waiting, [], []
         return self.log.add(step)
 
     def windows(self, losses, number=4, **facts):
@@ -162,9 +163,9 @@ def test_a_stale_gradient_is_one_finding_and_not_also_a_wrong_scale():
     ("inside", "after", "said"),
     [
         (Run.clear, None, [("lost-grad", 40)]),
-        (lambda run: run.touch(logs.Clip, 1.0), None, [("misplaced-clip", 20)]),
-        (None, lambda run: run.touch(logs.Clip, 1.0), "clean"),
-        (None, lambda run: run.touch(logs.Edit), "doubt"),
+        (lambda run: run.change(logs.Clip, 1.0), None, [("misplaced-clip", 20)]),
+        (None, lambda run: run.change(logs.Clip, 1.0), "clean"),
+        (None, lambda run: run.change(logs.Edit), "doubt"),
     ],
 )
 def test_what_is_done_inside_a_window_and_after_it(inside, after, said):
@@ -182,7 +183,7 @@ def test_dividing_the_gradient_stands_for_dividing_the_loss():
     run = Run()
     for _ in range(4):
         run.backward(term())
-    run.touch(logs.Rescale, 0.25)
+    run.change(logs.Rescale, 0.25)
     run.step()
     assert run.judged() == "clean"
 
@@ -210,7 +211,7 @@ def test_two_ranks(other, count, said):
     run.backward(term(2))
     run.backward(term(2))
     step = run.step(fingerprint=own)
-    theirs = logs.RankStep(other, [(term(2, count=count),), (term(2, count=count),)])
+    theirs = RankStep(other, [(term(2, count=count),), (term(2, count=count),)])
     run.log.world_size = 2
-    run.log.ranks = [{1: logs.RankStep(own, [call.terms for call in step.calls])}, {1: theirs}] if other else []
+    run.log.ranks = [{1: RankStep(own, [call.terms for call in step.calls])}, {1: theirs}] if other else []
     assert run.judged() == said

@@ -13,8 +13,9 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.checkpoint import checkpoint
 
 import accumlab
-from accumlab.tools.checker import log, rules
-from accumlab.tools.checker.record import crashes, recorder
+from accumlab.tools.checker import rules
+from accumlab.tools.checker.record import crashes
+from accumlab.trace import log, recorder
 from tests.check.loops import kinds, loop
 from tests.oracle import cross_entropy, flat_grad, labels, mlp, samples, split
 
@@ -135,10 +136,10 @@ def test_a_nested_watch_is_refused_and_the_outer_one_carries_on():
 
 
 @pytest.mark.parametrize(
-    "event", ["backward_begins", "backward_ends", "step_begins", "step_ends", "grads_cleared", "finish"]
+    "event", ["backward_begins", "backward_ends", "step_begins", "step_ends", "grads_cleared", "log_the_end"]
 )
 def test_a_fault_in_the_checker_never_reaches_the_loop(event, monkeypatch):
-    monkeypatch.setattr(recorder.Recorder, event, lambda *_: 1 / 0)
+    monkeypatch.setattr(recorder.Recorder, f"_{event}", lambda *_: 1 / 0)
     weights = []
     for context in (nullcontext(), accumlab.watch()):
         torch.manual_seed(0)

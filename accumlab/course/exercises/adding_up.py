@@ -25,8 +25,8 @@ def equal_window(answer: Any) -> str:
         model, window = classifier(), batches([size] * length)
         target = Target(own_gradients(model, window), [1 / length] * length, [inputs for inputs, _ in window])
         seen = AnswerLog(model)
-        answer(model, seen.loss(class_loss), window)
-        require_gradient(seen.end(), target)
+        seen.run(answer, model, seen.loss(class_loss), window)
+        require_gradient(seen.rest, target)
         require_one_graph(seen, size)
     return "That is the big batch's gradient, with one micro-batch's graph alive at a time."
 

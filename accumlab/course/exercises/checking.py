@@ -83,7 +83,7 @@ def _train(answer: Any, length: int, steepness: float) -> None:
     model, loader = classifier(), batches([SIZE] * (STEPS * length))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     seen = AnswerLog(model, optimizer)
-    history = answer(model, seen.loss(loss_fn), optimizer, list(loader), length)
+    history = seen.run(answer, model, seen.loss(loss_fn), optimizer, list(loader), length)
     require_steps(seen, STEPS, f"{len(loader)} micro-batches in windows of {length}")
     losses = []
     for step in range(STEPS):

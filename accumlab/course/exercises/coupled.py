@@ -21,8 +21,8 @@ def cache(answer: Any) -> str:
         inputs = torch.randn(sum(sizes), 6, dtype=torch.float64)
         (right,) = own_gradients(model, [inputs], lambda model, batch: _spread(model(batch)))
         seen = AnswerLog(model)
-        answer(model, seen.loss(_spread), list(inputs.split(sizes)))
-        window, expected = seen.end(), f"the big batch's gradient, for micro-batches of sizes {sizes}"
+        seen.run(answer, model, seen.loss(_spread), list(inputs.split(sizes)))
+        window, expected = seen.rest, f"the big batch's gradient, for micro-batches of sizes {sizes}"
         if not window.gradient.any():
             raise Wrong(expected, "no gradient", why_empty(window))
         if not close(window.gradient, right):

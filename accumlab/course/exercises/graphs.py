@@ -24,8 +24,8 @@ def _one_pass_each_way(answer: Any, size: int) -> AnswerLog:
     samples = list(zip(images, masks, strict=True))
     parts = own_gradients(model, samples, lambda model, sample: _sample_loss(model(sample[0][None])[0], sample[1]))
     seen = AnswerLog(model)
-    answer(model, images, list(masks), seen.loss(_sample_loss))
-    window = seen.end()
+    seen.run(answer, model, images, list(masks), seen.loss(_sample_loss))
+    window = seen.rest
     require_gradient(window, Target(parts, [1 / size] * size, masks, "sample"))
     if len(window.forwards) != 1:
         raise Wrong("1 forward pass through the model", f"{len(window.forwards)}, though the gradient is right")

@@ -106,8 +106,8 @@ def _left_out(window: Window, target: Target, found: Sequence[float]) -> str:
     walked = [call for place in missing for call in calls[place] if call.walks]
     if all(calls[place] for place in missing) and not walked:
         return f"No backward pass went through the loss of {names}."
-    last_clear = max((change.after for change in window.changes if change.is_clear), default=0)
-    return why_lost(window) if walked and all(call.last_backward < last_clear for call in walked) else ""
+    last_clear = max((change.clock for change in window.changes if change.is_clear), default=0)
+    return why_lost(window) if walked and all(call.walked_at < last_clear for call in walked) else ""
 
 
 def _repeated(window: Window, target: Target, found: Sequence[float]) -> str:

@@ -34,7 +34,7 @@ def truncate(answer: Any) -> str:
         chunks = [tuple(torch.randn(2, SEQUENCES, 7, 1, dtype=torch.float64)) for _ in range(length)]
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         seen = AnswerLog(model, optimizer)
-        answer(model, optimizer, list(chunks))
+        seen.run(answer, model, optimizer, list(chunks))
         require_steps(seen, length, f"{length} chunks")
         if len(model.states) == length:  # with more passes, which one feeds which is not known
             _require_carried(model.states)
@@ -78,7 +78,7 @@ def validate(answer: Any) -> str:
         ]
         seen = AnswerLog(model)
         model.register_forward_pre_hook(lambda model, _: modes.append(model.training))
-        got = answer(model, seen.loss(class_loss), loader)
+        got = seen.run(answer, model, seen.loss(class_loss), loader)
         _require_no_graph(seen)
         require_number(got, losses.mean(), f"batches of sizes {sizes}", known)
         if not all(parameter.requires_grad for parameter in model.parameters()):

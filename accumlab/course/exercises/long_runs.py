@@ -63,7 +63,7 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     twin, ema, right_ema = copy.deepcopy(model), _new_ema(model), _new_ema(model)
     seen = AnswerLog(model, optimizer)
-    answer(model, seen.loss(class_loss), optimizer, scheduler, ema, list(loader), length)
+    seen.run(answer, model, seen.loss(class_loss), optimizer, scheduler, ema, list(loader), length)
     starts = range(0, len(sizes), length)
     require_steps(seen, len(starts), f"{len(sizes)} micro-batches in windows of {length}")
     for step, start in enumerate(starts):

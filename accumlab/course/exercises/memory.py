@@ -29,8 +29,8 @@ def _peak(answer: Any, size: int) -> int:
     (right,) = own_gradients(model, [(images, masks)], pixel_loss)
     seen = AnswerLog(model)
     with track_memory() as trace:
-        answer(model, seen.loss(pixel_loss), images, masks)
-    if not close(seen.end().gradient, right):
+        seen.run(answer, model, seen.loss(pixel_loss), images, masks)
+    if not close(seen.rest.gradient, right):
         _explain_gradient(seen, images, right)
     if trace.peak_bytes > BUDGET:
         raise Wrong(f"a peak within {format_bytes(BUDGET)}", format_bytes(trace.peak_bytes), _why_full(seen))
@@ -62,7 +62,7 @@ def _why_full(seen: AnswerLog) -> str:
         return f"{crowd.graphs} graphs were alive at once. {why_crowded(crowd)}"
     largest = f"The largest forward pass took {max((call.size for call in seen.rest.forwards), default=0)} images."
     kept = " Backward freed none of the saved tensors on its way, which is what retain_graph=True does."
-    return largest + kept * seen.retained
+    return largest + kept * seen.rest.retained
 
 
 EXERCISES: dict[str, Check] = {

@@ -1,6 +1,7 @@
 """See what an answer does to a model: its passes, the graphs that it keeps, and all that happens to `.grad`.
 
-This only measures. It works through hooks on the grader's own model, so it doesn't matter how an answer is written.
+This only measures, so it doesn't matter how an answer is written. What happened to `.grad` is read from the recorder's
+log, and the passes are followed through hooks on the grader's own model and loss.
 """
 
 import copy
@@ -14,6 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from accumlab.experiments.gradients import gradient_of
+from accumlab.trace.log import Backward, Excuse, LoopLog
+from accumlab.trace.recorder import Recorder
+
+ROUNDING = 1e-9  # a float64 norm that changes by a smaller share has not changed
 
 
 @dataclass(eq=False)
@@ -25,7 +30,7 @@ class Pass:
     has_graph: bool = False
     walks: int = 0  # backward passes that went through it
     weight: float = 0.0  # for a loss: what those passes multiplied it by, in all
-    last_backward: int = 0  # how many of its window's backward passes had ended when the latest walk began
+    walked_at: int = 0  # the log's clock when the latest walk began
     saved: Callable[[], object] = lambda: None  # a weak reference to a tensor that its graph saved
 
     @property
@@ -34,10 +39,11 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Change:
+class NormChange:
     """Something other than backward changed the length of `.grad`, after that many of the window's backward passes."""
 
     after: int
+    clock: int
     old: float
     new: float
 
@@ -62,13 +68,14 @@ class Window:
     forwards: list[Pass] = field(default_factory=list)
     losses: list[Pass] = field(default_factory=list)
     backwards: int = 0  # passes that wrote to `.grad`
-    changes: list[Change] = field(default_factory=list)
+    changes: list[NormChange] = field(default_factory=list)
     inherited: bool = False  # .grad was not empty when its first backward began
+    retained: bool = False  # one of its backward passes freed nothing
     gradient: Tensor = field(default_factory=lambda: torch.zeros(0))  # at the step, or the end
 
 
 class AnswerLog:
-    """Make it, run the answer, and call `end`. `steps` has a window for each step, and `rest` what came after."""
+    """Make it, and `run` the answer. `steps` has a window for each step, and `rest` what came after."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         self.untouched = copy.deepcopy(model)
@@ -76,18 +83,25 @@ class AnswerLog:
         self.weights: list[Tensor] = []  # the model's, before each step
         self.rest = Window()
         self.most_forwards = self.most_losses = Crowd()
-        self.retained = False  # a backward went through the model, and freed nothing
         self._parameters = list(model.parameters())
-        self._lengths = [0.0] * len(self._parameters)  # of each `.grad`, when it was last looked at
+        self._recorder = Recorder(LoopLog(is_detailed=True))
+        self._norms: dict[int, float] = {}  # of each parameter's `.grad`, in the log as far as it has been read
+        self._clock = 0  # how far that is
 
         # Lambdas, not bound methods: an answer that copies the model must not copy this with it.
         last_layer = [layer for layer in model.modules() if list(layer.parameters(recurse=False))][-1]
         last_layer.register_forward_hook(lambda _, __, output: self._forward(output))
-        for place, parameter in enumerate(self._parameters):
-            parameter.register_post_accumulate_grad_hook(lambda _, place=place: self._accumulated(place))
         if optimizer:
             optimizer.register_step_pre_hook(lambda *_: self._step_begins())
             optimizer.register_step_post_hook(lambda *_: self._step_ends())
+
+    def run(self, answer: Callable[..., Any], *args: Any) -> Any:
+        """Call `answer(*args)`, and return its result."""
+        with self._recorder.recording():
+            self._norms = {self._recorder.tracker.of(parameter).number: 0.0 for parameter in self._parameters}
+            result = answer(*args)
+            self._end_window()
+        return result
 
     def loss(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """The function to hand to the answer in place of `function`."""
@@ -102,11 +116,6 @@ class AnswerLog:
             return result
 
         return watched
-
-    def end(self) -> Window:
-        self._catch_up()
-        self.rest.gradient = gradient_of(nn.ParameterList(self._parameters))
-        return self.rest
 
     def model_at(self, step: int) -> nn.Module:
         """A copy of the model, with no hooks, as it was just before that step."""
@@ -126,7 +135,6 @@ class AnswerLog:
 
     def _mark(self, output: Tensor, call: Pass) -> Tensor:
         """Multiply by a 1 that only the graph holds. It dies when backward frees the graph, or nothing reaches it."""
-        self._catch_up()
         if not (torch.is_grad_enabled() and output.requires_grad):
             return output
         one = torch.ones((), dtype=output.dtype)
@@ -138,32 +146,35 @@ class AnswerLog:
         return marked
 
     def _walked(self, call: Pass, gradient: Tensor) -> None:
-        self._catch_up()
-        if not any(other.walks for other in self.rest.forwards + self.rest.losses):
-            self.rest.inherited = any(self._lengths)
         call.walks += 1
         call.weight += gradient.item() if gradient.ndim == 0 else 0
-        call.last_backward = self.rest.backwards
+        call.walked_at = self._recorder.log.clock
 
-    def _accumulated(self, place: int) -> None:
-        self._lengths[place] = _length(self._parameters[place])
-        if place == 0:  # the first layer's: backward has gone through all the rest by now
-            self.rest.backwards += 1
-            self.retained |= any(call.walks and call.alive for call in self.rest.forwards)
-
-    def _catch_up(self) -> None:
-        old = math.hypot(*self._lengths)
-        self._lengths = [_length(parameter) for parameter in self._parameters]
-        new = math.hypot(*self._lengths)
-        if math.isfinite(old) and not math.isclose(old, new, rel_tol=1e-9):
-            self.rest.changes.append(Change(self.rest.backwards, old, new))
+    def _end_window(self) -> None:
+        """Fill in the present window from the log."""
+        self._recorder.catch_up()
+        window, log, first_layer = self.rest, self._recorder.log, next(iter(self._norms))
+        for event in log.since(self._clock):
+            old = math.hypot(*self._norms.values())
+            for key in self._norms.keys() & event.totals.keys():
+                self._norms[key] = total.norm if (total := event.totals[key]) else 0.0
+            new = math.hypot(*self._norms.values())
+            if not isinstance(event, Backward):
+                if math.isfinite(old) and not math.isclose(old, new, rel_tol=ROUNDING):
+                    window.changes.append(NormChange(window.backwards, event.clock, old, new))
+            elif event.totals.get(first_layer) and event.excuse is not Excuse.FAILED:  # it went through all the model
+                window.inherited |= bool(old and not window.backwards)
+                window.retained |= event.retained
+                window.backwards += 1
+        self._clock, window.gradient = log.clock, gradient_of(nn.ParameterList(self._parameters))
 
     def _step_begins(self) -> None:
         self.weights.append(nn.utils.parameters_to_vector(self._parameters).detach().clone())
 
     def _step_ends(self) -> None:
-        """Only now, because a closure makes its gradient inside the step."""
-        self.steps.append(self.end())
+        """End the window only now, because a closure makes its gradient inside the step."""
+        self._end_window()
+        self.steps.append(self.rest)
         self.rest = Window()
 
     @staticmethod
@@ -171,7 +182,3 @@ class AnswerLog:
         alive = [call for call in calls if call.alive]
         now = Crowd(len(alive), sum(call.size for call in alive), sum(call.walks > 0 for call in alive))
         return max(crowd, now, key=lambda crowd: (crowd.samples, crowd.graphs))
-
-
-def _length(parameter: Tensor) -> float:
-    return 0.0 if parameter.grad is None else parameter.grad.detach().norm().item()

@@ -32,8 +32,7 @@ def _run(answer: Any, length: int, max_norm: float, steepness: float) -> _Run:
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", SCALE, growth_interval=1)
     seen, scales = AnswerLog(model, optimizer), []
     optimizer.register_step_pre_hook(lambda *_: scales.append(scaler.get_scale()))
-    answer(model, seen.loss(loss_fn), window, optimizer, scaler, max_norm)
-    seen.end()
+    seen.run(answer, model, seen.loss(loss_fn), window, optimizer, scaler, max_norm)
     return _Run(seen, target, scales, scaler.get_scale())
 
 

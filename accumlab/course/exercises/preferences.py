@@ -57,8 +57,8 @@ def two_counts(answer: Any) -> str:
         by_answers, by_tokens = shares(list(map(len, lengths))), shares(list(map(sum, lengths)))
         right = mix(policy, by_answers) + beta * mix(kl, by_tokens)
         seen = AnswerLog(model)
-        answer(model, _losses, window, beta)
-        end = seen.end()
+        seen.run(answer, model, _losses, window, beta)
+        end = seen.rest
         expected = f"the big batch's gradient, for answers of lengths {lengths}"
         if not end.gradient.any():
             raise Wrong(expected, "no gradient", why_empty(end))

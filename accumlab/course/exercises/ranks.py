@@ -60,8 +60,8 @@ def _on_a_rank(rank: int, device: torch.device, answer: Any, length: int) -> _Ra
     ddp, outside = DistributedDataParallel(model), []
     ddp.register_forward_pre_hook(lambda *_: outside.append(ddp.require_backward_grad_sync))
     with _AllReduces(seen) as reduces:
-        answer(ddp, seen.loss(class_loss), everything[rank * length : (rank + 1) * length])
-    window = seen.end()
+        seen.run(answer, ddp, seen.loss(class_loss), everything[rank * length : (rank + 1) * length])
+    window = seen.rest
     synced = [number for number, is_outside in enumerate(outside, 1) if is_outside]
     causes = why_empty(window), why_lost(window)
     return _Rank(window.gradient, parts, reduces.after, synced, len(outside), *causes, seen.most_forwards)

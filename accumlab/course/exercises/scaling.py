@@ -21,8 +21,8 @@ def tokens(answer: Any) -> str:
         keys = [inputs for inputs, _ in window]
         target = Target(own_gradients(model, window), shares(counts), keys, where=f" with {counts} tokens")
         seen = AnswerLog(model)
-        answer(model, seen.loss(class_loss), window)
-        require_gradient(seen.end(), target)
+        seen.run(answer, model, seen.loss(class_loss), window)
+        require_gradient(seen.rest, target)
     return "Every token has the same weight, whichever micro-batch it fell in."
 
 
@@ -36,7 +36,7 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
     model, loader = classifier(), batches(sizes)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     seen = AnswerLog(model, optimizer)
-    answer(model, seen.loss(class_loss), optimizer, list(loader), length)
+    seen.run(answer, model, seen.loss(class_loss), optimizer, list(loader), length)
     starts = range(0, len(sizes), length)
     require_steps(seen, len(starts), f"{len(sizes)} micro-batches in windows of {length}")
     for step, start in enumerate(starts):

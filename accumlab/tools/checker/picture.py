@@ -10,8 +10,9 @@ from accumlab import _plotting as look
 from accumlab._plotting import Picture, literal, picture
 from accumlab.losses.terms import Term
 from accumlab.tools.checker.findings import Finding
-from accumlab.tools.checker.log import Backward, Clip, Log, Step
+from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.graphs import leaks
+from accumlab.trace.log import Backward, Clip, Step
 
 COLUMNS = 16  # more backward calls than this leave no room for their weights
 AFTER = 4  # of the columns, those that follow the finding

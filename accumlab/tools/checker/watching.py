@@ -12,7 +12,7 @@ from accumlab.tools.checker.rules import judge
 from accumlab.trace.events import BackwardEnds, StepEnds, subscribed
 
 if TYPE_CHECKING:
-    from accumlab.tools.checker.record.recorder import Listener
+    from accumlab.trace.recorder import Recorder
 
 _watching = threading.Lock()
 
@@ -46,7 +46,7 @@ class Watch:
         self.report = Report(self.log, ignore, way)
         self.namespace: dict[str, Any] | None = None  # variables to look in, if their frame is gone by the end
         self._after_event = after_event
-        self._listener: Listener | None = None
+        self._recorder: Recorder | None = None
         self.is_concluded = False
 
     @contextmanager
@@ -71,14 +71,9 @@ class Watch:
 
     def _begin(self, stack: ExitStack) -> None:
         """Install the hooks. This waits until the watched code has imported torch, which reads the environment."""
-        from accumlab.tools.checker.record.crashes import noting_origins
-        from accumlab.tools.checker.record.recorder import Listener
-        from accumlab.trace.hooks import hooks_installed
+        from accumlab.tools.checker.record import recording
 
-        self._listener = Listener(self.log)
-        stack.enter_context(hooks_installed())
-        stack.enter_context(noting_origins())
-        stack.enter_context(subscribed(self._listener.handlers()))
+        self._recorder = stack.enter_context(recording(self.log))
         stack.enter_context(subscribed({BackwardEnds: self._ended, StepEnds: self._ended}))
 
     def _ended(self, event: BackwardEnds | StepEnds) -> None:
@@ -89,7 +84,7 @@ class Watch:
         if self.is_concluded:
             return
         self.is_concluded = True
-        if self._listener:
-            self._listener.finish(completed, self.namespace)
+        if self._recorder:
+            self._recorder.finish(completed, self.namespace)
         self.namespace = None
         self.report.judgement = judge(self.log)

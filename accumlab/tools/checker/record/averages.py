@@ -3,16 +3,18 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from accumlab._torch_private import BatchNorm, is_plain, version
-from accumlab.tools.checker.log import Event, Log
+from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.record.leaks import where_filled
-from accumlab.tools.checker.record.parameters import GradTracker, ParamState
+from accumlab.trace.log import Backward, Event, Step
+from accumlab.trace.params import ParamState
 from accumlab.trace.places import Site
+from accumlab.trace.probes import LiveBackward, Probe
 from accumlab.trace.variables import reachable, reachable_modules
 
 SAMPLE = 256  # this many elements of a tensor stand for it, which is enough to see how it moves
@@ -25,35 +27,46 @@ class _Look(NamedTuple):
     epsilon: float
 
 
-class Averages:
+class MidWindowProbe(Probe[Log]):
+    """Compares something at two backward calls of one window. The looks get rarer, so that a long run pays for few."""
+
+    _window = 0  # backward calls in the latest step
+    _due = 1  # the step of the next look
+    _earlier: tuple[object, dict[Any, Any]] = (None, {})
+
+    def step_begins(self, step: Step, params: Sequence[ParamState]) -> None:
+        self._window = len(step.calls)
+
+    def _is_due(self) -> bool:
+        return self._window > 1 and self.log.steps >= self._due
+
+    def _before(self, key: object, now: dict[Any, Any], next_due: int) -> dict[Any, Any]:
+        """Return what the previous look found, if it had the same key. Otherwise keep `now` for the next look."""
+        earlier_key, before = self._earlier
+        if now and key != earlier_key:
+            self._earlier = key, now
+            return {}
+        self._earlier, self._due = (None, {}), next_due
+        return before
+
+
+class Averages(MidWindowProbe):
     """Sees whether an average of the weights, such as an EMA, is updated between two micro-batches of a window."""
 
-    def __init__(self, log: Log, tracker: GradTracker) -> None:
-        self._log, self._tracker = log, tracker
-        self._due = 1  # the step of the next look. It doubles, so that a long run pays for few
-        self._earlier: tuple[object, dict[tuple[str, int], _Look]] | None = None  # the step and shape, and the copies
-
-    def backward_begins(self, reached: Sequence[ParamState], site: Site) -> None:
-        """Compare the copies of the largest weight with what they were at this window's previous call."""
-        steps = self._log.steps
-        if self._log.moving_average or steps < self._due:
+    def backward_begins(self, run: LiveBackward, call: Backward) -> None:
+        if self.log.moving_average or not self._is_due():
             return
-        trained = [param.tensor() for param in reached if param.last_step]
-        weight = max((t for t in trained if t is not None and is_dense(t)), key=Tensor.numel, default=None)
+        stepped = (param.tensor() for param in run.params if param.last_step)
+        trained = [tensor for tensor in stepped if tensor is not None and is_dense(tensor)]
+        weight = max(trained, key=Tensor.numel, default=None)
         if weight is None or weight.numel() < 2:
             return
         copies = self._copies(weight)
-        if not copies:
-            self._earlier, self._due = None, 2 * steps + 1
-            return
-        if self._earlier is None or self._earlier[0] != (steps, weight.shape):
-            self._earlier = (steps, weight.shape), copies
-            return
-        (_, before), self._earlier, self._due = self._earlier, None, 2 * steps + 1
-        targets = [_sample(t) for t in trained if t is not None and t.shape == weight.shape and is_dense(t)]
+        before = self._before((self.log.steps, weight.shape), copies, 2 * self.log.steps + 1)
+        targets = [_sample(tensor) for tensor in trained if before and tensor.shape == weight.shape]
         for key in (key for key in copies if key in before):
             if any(_was_averaged_with(target, before[key], copies[key]) for target in targets):
-                self._note(key[0], site)
+                self._note(key[0], call.site)
                 return
 
     def _note(self, path: str, site: Site) -> None:
@@ -62,7 +75,7 @@ class Averages:
         names = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
         names = [name for name in names if name != "self"] or names
         name = max(names, key=lambda name: where_filled(name, site)[1])
-        self._log.moving_average = name, Event(self._log.tick(), (where_filled(name, site)[0],))
+        self.log.moving_average = name, Event(self.log.tick(), (where_filled(name, site)[0],))
 
     def _copies(self, weight: Tensor) -> dict[tuple[str, int], _Look]:
         """Return the untrained tensors of this shape, by name: `shadow[name] = ...` makes a new tensor each time."""
@@ -70,7 +83,7 @@ class Averages:
         places: Counter[str] = Counter()
         for name, tensor in reachable():
             if len(found) < MOST_COPIES and is_dense(tensor) and tensor.shape == weight.shape:
-                param = self._tracker.known(tensor)
+                param = self.tracker.known(tensor)
                 if tensor.grad_fn is None and not tensor.is_inference() and not (param and param.optimizers):
                     found[name, places[name]] = _Look(_sample(tensor), version(tensor), torch.finfo(tensor.dtype).eps)
                     places[name] += 1
@@ -103,27 +116,16 @@ def _was_averaged_with(weight: Tensor, before: _Look, now: _Look) -> bool:
     return bool(0 < share < 1 and (move - share * way).norm() <= rounding)
 
 
-class Buffers:
+class Buffers(MidWindowProbe):
     """Sees whether the model's own state, such as a codebook, moves between two micro-batches of a window."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self._due = 1  # the step of the next look
-        self._earlier: tuple[int, dict[str, Tensor]] | None = None  # after how many steps, and the buffers then
-
-    def backward_begins(self, reached: Sequence[ParamState]) -> None:
-        """Compare the buffers with what they were at this window's previous call."""
-        steps = self._log.steps
-        if steps < self._due:
+    def backward_begins(self, run: LiveBackward, call: Backward) -> None:
+        if not self._is_due():
             return
-        now = _buffers({id(param.tensor()) for param in reached})
-        if now and (self._earlier is None or self._earlier[0] != steps):
-            self._earlier = steps, now
-            return
-        before = self._earlier[1] if self._earlier else {}
-        self._earlier, self._due = None, 4 * steps
+        now = _buffers({id(param.tensor()) for param in run.params})
+        before = self._before(self.log.steps, now, 4 * self.log.steps)
         if moved := [name for name in now if name in before and not torch.equal(now[name], before[name])]:
-            self._log.moving_buffer = moved[0]
+            self.log.moving_buffer = moved[0]
 
 
 def _buffers(trained: set[int]) -> dict[str, Tensor]:

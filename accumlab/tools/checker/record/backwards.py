@@ -1,11 +1,10 @@
-"""Write a backward call into the log, from its graph, its caller, and what `.grad` holds as it begins."""
+"""Add to each backward call what the rules need: its loss's terms, its caller, and what `.grad` holds as it begins."""
 
 import dis
 import inspect
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -13,28 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accumlab._nodes import (
-    BATCHNORMS,
-    CAST,
-    COMPILED,
-    DEEPEST,
-    OPS,
-    is_weight_view,
-    normalises_over_a_batch,
-    op_of,
-    parents_of,
-)
-from accumlab._torch_private import Node, grad_fn, is_plain, next_sequence_number, output_shape, sequence_number
+from accumlab._nodes import BATCHNORMS, COMPILED, OPS, normalises_over_a_batch
+from accumlab._torch_private import grad_fn, is_plain, next_sequence_number, output_shape, sequence_number
 from accumlab.losses.reading import find_terms
 from accumlab.losses.terms import Term
-from accumlab.tools.checker.log import Backward, Log
-from accumlab.tools.checker.record.parameters import GradTracker, ParamState, read_grad
-from accumlab.trace.events import BackwardBegins, BatchNormRan, LossScaled
+from accumlab.tools.checker.log import Log
+from accumlab.trace import events
+from accumlab.trace.grads import GradTracker
+from accumlab.trace.log import Backward
+from accumlab.trace.params import ParamState, read_grad
 from accumlab.trace.places import Framework, Place, Site, frames, framework_of, is_users
+from accumlab.trace.probes import LiveBackward, Probe
 from accumlab.trace.variables import locals_of
-
-LEAF = "AccumulateGrad"
-_NOTABLE = {LEAF, CAST, COMPILED, *BATCHNORMS}
 
 HALF_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 ROUTINE = 32  # after this many similar steps of one backward call each, their losses are no longer read, to save time
@@ -43,154 +32,98 @@ MOST_LAYERS = 4  # BatchNorm layers that are followed. One that runs in every mi
 FUNCTIONAL = -1  # stands for the layer, where BatchNorm was called as a function
 
 
-class TooLarge(Exception):
-    """A graph has more nodes than can be looked at safely."""
-
-
-@dataclass
-class Survey:
-    """What one walk over a whole graph found."""
-
-    nodes: list[Node] = field(default_factory=list)
-    numbers: list[int] = field(default_factory=list)  # the sequence numbers of all but leaves and their casts
-    leaves: list[Tensor] = field(default_factory=list)  # in the order of their first use
-    casts: list[tuple[Tensor, int]] = field(default_factory=list)  # a leaf, and its cast's sequence number
-    batchnorm: dict[int, tuple[int, int]] = field(default_factory=dict)  # as in `Backward`
-    is_compiled: bool = False
-
-
-def survey(roots: Iterable[Node]) -> Survey:
-    """Read all that the checker needs from a graph. It walks only once, because its time is added to every backward."""
-    found = Survey(list(dict.fromkeys(root for root in roots if root is not None)))
-    seen = set(found.nodes)
-    first_use: dict[Node, int] = {}
-    for node in found.nodes:  # which grows
-        if len(seen) > DEEPEST:
-            raise TooLarge
-        number = sequence_number(node)
-        if OPS[type(node)] not in _NOTABLE or _note(node, number, found):
-            found.numbers.append(number)
-        for parent, _ in node.next_functions:
-            if parent is None:
-                continue
-            if OPS[type(parent)] == LEAF:
-                first_use[parent] = min(first_use.get(parent, number), number)
-            elif parent not in seen:
-                seen.add(parent)
-                found.nodes.append(parent)
-    found.leaves += [node.variable for node in sorted(first_use, key=first_use.__getitem__)]
-    return found
-
-
-def _note(node: Node, number: int, found: Survey) -> bool:
-    """Note what is special about a node, and return whether it belongs to just one forward pass."""
-    op = op_of(node)
-    if op == LEAF:  # as a root
-        found.leaves.append(node.variable)
-        return False
-    if op == CAST and is_weight_view(node):
-        found.casts += [(leaf.variable, number) for leaf in parents_of(node)]
-        return False
-    found.is_compiled |= op == COMPILED
-    if normalises_over_a_batch(node):
-        found.batchnorm[FUNCTIONAL] = (1, output_shape(node)[0])
-    return True
-
-
-class Backwards:
-    """Logs each backward call, with what came before it: its loss's scale, and the BatchNorm layers that ran."""
+class BackwardDetails(Probe[Log]):
+    """Reads a backward call's graph, and collects what came before it, such as the BatchNorm layers that ran."""
 
     def __init__(self, log: Log, tracker: GradTracker) -> None:
-        self._log, self._tracker = log, tracker
-        self.is_exact = False  # accumlab.exact has said that it is at work
-        self.follows_a_new_epoch, self.stale_casts = False, 0
-        self.ddp_synchronizes: bool | None = None
+        super().__init__(log, tracker)
+        self._is_exact = False  # accumlab.exact has said that it is at work
         self._scales: dict[int, float] = {}  # by the sequence number of the node that GradScaler.scale made
-        self._batchnorm: dict[int, tuple[int, int]] = {}
         self._callers: dict[Site, tuple[Framework | None, Place | None]] = {}
-        self._leaves: tuple[int, ...] = ()
-        self._moment = next_sequence_number()
         self._onto_nonfinite = 0
         self._alike: Counter[tuple[Site, int]] = Counter()  # calls, by their place and their number of nodes
         self._ever_split = False
+        self._begin_collecting()
 
-    def loss_scaled(self, event: LossScaled) -> None:
+    def _begin_collecting(self) -> None:
+        self._batchnorm: dict[int, tuple[int, int]] = {}
+        self._moment, self._stale_casts, self._follows_a_new_epoch = next_sequence_number(), 0, False
+        self._ddp_synchronizes: bool | None = None
+
+    def handlers(self) -> events.Handlers:
+        return {
+            events.LossScaled: self._loss_scaled,
+            events.BatchNormRan: self._batchnorm_ran,
+            events.LoaderBegins: lambda _: setattr(self, "_follows_a_new_epoch", True),
+            events.DdpForwardBegins: lambda event: setattr(self, "_ddp_synchronizes", event.will_synchronize),
+            events.NoSyncUsed: lambda _: setattr(self.log, "uses_no_sync", True),
+            events.StaleCastsUsed: lambda event: setattr(self, "_stale_casts", event.weights),
+            events.WeightWidened: lambda event: setattr(self.tracker.of(event.weight), "half", event.dtype),
+            events.ExactWindowBegins: lambda _: setattr(self, "_is_exact", True),
+            events.ExactWindowEnds: lambda _: setattr(self, "_is_exact", False),
+        }
+
+    def _loss_scaled(self, event: events.LossScaled) -> None:
         for tensor in event.scaled if isinstance(event.scaled, list | tuple) else [event.scaled]:
             if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
                 self._scales[sequence_number(tensor.grad_fn)] = event.scale
         while len(self._scales) > MOST_SCALES:
             del self._scales[next(iter(self._scales))]
 
-    def batchnorm_ran(self, event: BatchNormRan) -> None:
+    def _batchnorm_ran(self, event: events.BatchNormRan) -> None:
         layer = id(event.layer)
         if len(self._batchnorm) < MOST_LAYERS or layer in self._batchnorm:
             runs, _ = self._batchnorm.get(layer, (0, 0))
             self._batchnorm[layer] = (runs + 1, event.samples)
 
-    def write(self, event: BackwardBegins, graph: Survey, params: Sequence[ParamState], site: Site) -> Backward:
-        """Log the call that is about to run."""
-        trained = [param for param in params if param.is_parameter or param.optimizers]
-        is_split = self._log.world_size > 1 or any(param.fresh for param in trained)
-        is_routine = not is_split and self._is_routine(site, graph)
-        terms, scale = ([], None) if is_routine else self._terms(event, is_split)
-        self._ever_split |= is_split or any(term.series is not None for term in terms)
-        leaves = tuple(param.number for param in trained)
-        self._leaves = self._leaves if leaves == self._leaves else leaves  # one copy serves a whole run
-        if site not in self._callers:
-            self._callers[site] = _find_caller()
-        self._log.backward_calls += 1
-        call = Backward(
-            self._log.tick(),
-            site,
-            number=self._log.backward_calls,
-            terms=tuple(terms),
-            leaves=self._leaves,
-            nodes=(min(graph.numbers, default=0), max(graph.numbers, default=0)),
-            scale=scale,
-            batchnorm=self._batchnorm or graph.batchnorm,
-            made=next_sequence_number() - self._moment,
-            follows_a_new_epoch=self.follows_a_new_epoch,
-            ddp_synchronizes=self.ddp_synchronizes,
-            framework=self._callers[site][0],
-            returned_at=self._callers[site][1],
-            reaches_input=len(trained) < len(params),
-            is_exact=self.is_exact,
-            is_compiled=graph.is_compiled,
-            half_sum=_half_sum(trained),
-        )
-        call.stale_casts = self.stale_casts or sum(self._is_stale(leaf, number, call) for leaf, number in graph.casts)
-        self._note_nonfinite(call, params)
-        return self._log.add(call)
+    def backward_begins(self, run: LiveBackward, call: Backward) -> None:
+        trained = [param for param in run.params if param.is_trained]
+        is_split = self.log.world_size > 1 or any(param.unstepped for param in trained)
+        if is_split or not self._is_routine(call.site, len(run.nodes)):
+            call.terms, call.scale = self._terms(run.event, is_split)
+        self._ever_split |= is_split or any(term.series is not None for term in call.terms)
+        if call.site not in self._callers:
+            self._callers[call.site] = _find_caller()
+        call.framework, call.returned_at = self._callers[call.site]
+        ops = {OPS[kind] for kind in set(map(type, run.nodes))}
+        call.is_compiled, call.batchnorm = COMPILED in ops, self._batchnorm
+        if not call.batchnorm and ops & BATCHNORMS:
+            sizes = [output_shape(node)[0] for node in run.nodes if normalises_over_a_batch(node)]
+            call.batchnorm = {FUNCTIONAL: (1, sizes[-1])} if sizes else {}
+        call.made = next_sequence_number() - self._moment
+        call.follows_a_new_epoch, call.ddp_synchronizes = self._follows_a_new_epoch, self._ddp_synchronizes
+        call.is_exact, call.half_sum = self._is_exact, _half_sum(trained)
+        call.stale_casts = self._stale_casts or sum(self._is_stale(leaf, number, call) for leaf, number in run.casts)
+        self._note_nonfinite(call, run.params)
 
-    def ended(self) -> None:
-        """Begin to collect for the next call. What a checkpoint ran again during backward is no part of that."""
-        self._batchnorm, self._moment, self.stale_casts = {}, next_sequence_number(), 0
-        self.follows_a_new_epoch, self.ddp_synchronizes = False, None
+    def backward_ends(self, run: LiveBackward, site: Site, event: events.BackwardEnds) -> None:
+        if run.call:  # only now, because what a checkpoint ran again during backward is no part of the next call
+            self._begin_collecting()
 
-    def _is_routine(self, site: Site, graph: Survey) -> bool:
+    def _is_routine(self, site: Site, nodes: int) -> bool:
         """Return whether the loop has never accumulated, and this call is like many before it.
 
         Such a loop has no weights to judge, beyond what its first steps showed. If it begins to accumulate, that one
         window can't be judged, and the report says so.
         """
-        shape = site, len(graph.nodes)
+        shape = site, nodes
         self._alike[shape] += self._alike[shape] <= ROUTINE
         return self._alike[shape] > ROUTINE and not (self._ever_split or self._scales)
 
-    def _terms(self, event: BackwardBegins, is_split: bool) -> tuple[list[Term], float | None]:
+    def _terms(self, event: events.BackwardBegins, is_split: bool) -> tuple[tuple[Term, ...], float | None]:
         terms: list[Term] = []
         scale = None
         for root, seed in zip(event.roots, event.seeds, strict=True):
             if not _is_a_loss(root):
-                return [], None
+                return (), None
             found, found_scale = find_terms(root, seed.item().real, self._scales, is_split)
             terms += found
             scale = scale or found_scale
-        return terms, scale
+        return tuple(terms), scale
 
     def _is_stale(self, leaf: Tensor, cast: int, call: Backward) -> bool:
         """Return whether the cast was made before the weight's last step, and the forward pass after it."""
-        param = self._tracker.known(leaf)
+        param = self.tracker.known(leaf)
         return bool(param and param.last_step and cast < param.last_step.moment <= call.nodes[0])
 
     def _note_nonfinite(self, call: Backward, params: Sequence[ParamState]) -> None:
@@ -209,9 +142,9 @@ def _is_a_loss(root: Any) -> bool:
 def _half_sum(params: Sequence[ParamState]) -> tuple[str, int] | None:
     """If this call adds to a 16-bit `.grad`, return its type and the number of calls that will then be in it."""
     for param in params:
-        gradient = read_grad(tensor) if param.fresh and (tensor := param.tensor()) is not None else None
+        gradient = read_grad(tensor) if param.unstepped and (tensor := param.tensor()) is not None else None
         if gradient is not None and (dtype := param.half or HALF_TYPES.get(gradient.dtype)):
-            return dtype, len(param.fresh) + 1
+            return dtype, len(param.unstepped) + 1
     return None
 
 

@@ -29,10 +29,11 @@ from accumlab._training import parameters_of
 from accumlab.graph import Snapshot, snapshot
 from accumlab.graph.structure import mark_of
 from accumlab.tools.checker.log import Crash, Log
-from accumlab.tools.checker.record.parameters import GradTracker, LastStep
 from accumlab.trace import events
-from accumlab.trace.events import ChangedInPlace
+from accumlab.trace.grads import GradTracker
+from accumlab.trace.params import LastStep
 from accumlab.trace.places import Place, Site, current_site
+from accumlab.trace.probes import LiveBackward, Probe
 from accumlab.trace.variables import reachable, reachable_optimizers
 
 NOTED_STEPS, NOTED_NODES = 4, 20_000  # noting a line slows every operation, so it ends after either of these
@@ -239,40 +240,43 @@ def _leaves(nodes: Iterable[Node]) -> list[Tensor]:
     return [node.variable for node in nodes if is_leaf(node)]
 
 
-class ErrorExplainer:
+class ErrorExplainer(Probe[Log]):
     """Remembers recent backward calls and in-place changes, so that it can name the cause of an error."""
 
     def __init__(self, log: Log, tracker: GradTracker) -> None:
-        self.log, self.tracker = log, tracker
+        super().__init__(log, tracker)
         self._freeings: deque[Earlier] = deque(maxlen=MOST_FREEINGS)
         self._latest: Earlier | None = None
         # By address: when, how and where it was last changed.
         self._changes: OrderedDict[int, tuple[int, str, str, int]] = OrderedDict()
 
-    def note_backward(self, numbers: list[int], site: Site, retained: bool) -> None:
-        self._latest = Earlier(site[0], self.log.steps, next_sequence_number(), numbers)
-        if not retained:
-            self._freeings.append(self._latest)
+    def handlers(self) -> events.Handlers:
+        return {events.ChangedInPlace: self._changed_in_place, events.ScalerFailed: self._scaler_failed}
 
-    def changed_in_place(self, event: ChangedInPlace) -> None:
+    def backward_ends(self, run: LiveBackward, site: Site, event: events.BackwardEnds) -> None:
+        if (error := event.error) is None:
+            self._latest = Earlier(site[0], self.log.steps, next_sequence_number(), run.numbers)
+            if not event.retained:
+                self._freeings.append(self._latest)
+        elif "backward through the graph a second time" in str(error):
+            self._add(error, self._freed(run.nodes, run.event.roots, site))
+        elif "modified by an inplace operation" in str(error):
+            self._add(error, self._changed(run.nodes, run.event.roots, site, str(error)))
+
+    def _changed_in_place(self, event: events.ChangedInPlace) -> None:
         if address := _address(event.tensor):
             self._changes.pop(address, None)
             self._changes[address] = (next_sequence_number(), event.method, event.file, event.line)
             if len(self._changes) > MOST_CHANGES:
                 self._changes.popitem(last=False)
 
-    def explain(self, error: BaseException, nodes: list[Node], roots: Sequence[Any], site: Site) -> None:
-        if "backward through the graph a second time" in str(error):
-            self._add(error, self._freed(nodes, roots, site))
-        elif "modified by an inplace operation" in str(error):
-            self._add(error, self._changed(nodes, roots, site, str(error)))
-
-    def explain_scaler(self, error: Exception, site: Site, waiting: int) -> None:
+    def _scaler_failed(self, event: events.ScalerFailed) -> None:
+        waiting = max((len(param.unstepped) for param in self.tracker.recent), default=0)
         for text, what in _SCALER_ERRORS.items():
-            if text in str(error):
+            if text in str(event.error):
                 explanation = f"{what}, with {plural(waiting, 'backward call')} waiting for a step"
                 fix = "scale every loss; then, once a window: unscale_, clip, scaler.step, scaler.update"
-                self._add(error, Crash(self.log.tick(), site, "scaler-misuse", explanation, fix))
+                self._add(event.error, Crash(self.log.tick(), current_site(), "scaler-misuse", explanation, fix))
                 return
 
     def _add(self, error: BaseException, crash: Crash) -> None:

@@ -9,7 +9,7 @@ import warnings
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -26,7 +26,12 @@ from accumlab._torch_private import (
     sequence_number,
 )
 from accumlab.tools.checker.log import Holder, Holding, Log
+from accumlab.trace.events import BackwardEnds
+from accumlab.trace.grads import GradTracker
+from accumlab.trace.log import Backward, Step
+from accumlab.trace.params import ParamState
 from accumlab.trace.places import Place, Site, frames, is_users
+from accumlab.trace.probes import LiveBackward, Probe
 from accumlab.trace.variables import reachable
 
 SPACING = 1.3  # each scan is this much later than the last, so a long run pays for only a few dozen
@@ -36,36 +41,44 @@ PROOF = 300  # graphs in one variable, after which counting is a waste of the us
 ADDERS = ("append", "extend", "add", "appendleft", "insert", "update", "update_parameters", "step")
 
 
-class LeakScan:
-    def __init__(self, log: Log) -> None:
-        self.log = log
-        self.boundaries = array("q")  # the sequence number at which each step ended
+class LeakScan(Probe[Log]):
+    def __init__(self, log: Log, tracker: GradTracker) -> None:
+        super().__init__(log, tracker)
+        self._boundaries = array("q")  # the sequence number at which each step ended
         self._start = next_sequence_number()
         self._due: float = 2
         self._counts_backward_calls = False  # which stand in for steps in a loop that has none
 
-    def step(self, site: Site) -> None:
+    def backward_begins(self, run: LiveBackward, call: Backward) -> None:
+        reach = len(self._boundaries) - bisect_right(self._boundaries, call.nodes[0])
+        self.log.longest_reach = max(self.log.longest_reach, reach)
+
+    def backward_ends(self, run: LiveBackward, site: Site, event: BackwardEnds) -> None:
+        if run.call and not self.log.optimizers and not self.log.steps:
+            self._mark_boundary(site)
+
+    def step_ends(self, step: Step, params: Sequence[ParamState]) -> None:
+        self._mark_boundary(step.site)
+
+    def _mark_boundary(self, site: Site) -> None:
         """Note that a step has ended, and scan the variables if that is due."""
         if self._counts_backward_calls and self.log.steps:  # those calls were only the first window
             self.log.holders, self.log.leak_scans, self.log.longest_reach = {}, [], 0
-            self.boundaries, self._due = array("q"), 2
+            self._boundaries, self._due = array("q"), 2
         self._counts_backward_calls = not self.log.steps
         moment = next_sequence_number()
-        if self.boundaries and moment <= self.boundaries[-1]:  # another optimizer, for the same forward pass
+        if self._boundaries and moment <= self._boundaries[-1]:  # another optimizer, for the same forward pass
             return
-        self.boundaries.append(moment)
-        if len(self.boundaries) >= self._due:
+        self._boundaries.append(moment)
+        if len(self._boundaries) >= self._due:
             self._due = math.ceil(self._due * SPACING)
-            self.take(site)
+            self._scan(site)
 
-    def note_reach(self, oldest_node: int) -> None:
-        """Note that a backward call's graph goes back to this sequence number."""
-        reach = len(self.boundaries) - bisect_right(self.boundaries, oldest_node)
-        self.log.longest_reach = max(self.log.longest_reach, reach)
+    def finish(self, site: Site, namespace: dict[str, Any] | None) -> None:
+        self._scan(site, namespace)
 
-    def take(self, site: Site, namespace: dict[str, Any] | None = None) -> None:
-        """Scan the variables now."""
-        step = len(self.boundaries)
+    def _scan(self, site: Site, namespace: dict[str, Any] | None = None) -> None:
+        step = len(self._boundaries)
         if step < 2 or self._due == math.inf or self.log.leak_scans[-1:] == [step]:
             return
         self.log.leak_scans.append(step)
@@ -75,7 +88,7 @@ class LeakScan:
                 roots[re.split(r"\[(?:\*|-1)]", name)[0]].append(node)
         for name, nodes in roots.items():
             held = [node for node in islice(walk(nodes), DEEPEST) if not is_leaf(node)]
-            ages = {bisect_right(self.boundaries, sequence_number(node)) for node in held}
+            ages = {bisect_right(self._boundaries, sequence_number(node)) for node in held}
             if len(ages) >= SUSPECT and name not in self.log.holders:
                 self.log.holders[name] = Holder(name, *where_filled(name, site))
             if holder := self.log.holders.get(name):

@@ -15,41 +15,44 @@ import torch.distributed as dist
 
 from accumlab._torch_private import default_store
 from accumlab.losses.terms import Coupling, Factor, Reduction, Term
-from accumlab.tools.checker.log import Fingerprint, Log, RankStep, Step
-from accumlab.tools.checker.record.parameters import ParamState, norms_of
+from accumlab.tools.checker.log import Log, RankStep
+from accumlab.trace.log import Backward, Fingerprint, Step
+from accumlab.trace.params import ParamState, norms_of
+from accumlab.trace.probes import LiveBackward, Probe
 
 # Seconds to wait for the other ranks. One that is watched has said so long ago, but may still be training.
 WAIT_FOR = {"begun": 1.0, "steps": 10.0, "done": 2.0}
 POLL_SECONDS = 0.02
 
 
-class Ranks:
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self._store: Any = None
-        self._group: Any = None
+class Ranks(Probe[Log]):
+    _store: Any = None
+    _group: Any = None
 
-    def join(self) -> bool:
+    def backward_begins(self, run: LiveBackward, call: Backward) -> None:
+        self._join()
+
+    def _join(self) -> bool:
         """Tell the other ranks that this one is watched. Return whether there are any."""
         if self._store is None and dist.is_available() and dist.is_initialized():
             # While this holds the group, freeing a DDP model doesn't wait for gloo's threads with the GIL held.
             self._group = dist.group.WORLD
             if dist.get_world_size() > 1:
-                self._log.world_size, self._rank = dist.get_world_size(), dist.get_rank()
+                self.log.world_size, self._rank = dist.get_world_size(), dist.get_rank()
                 self._store = default_store()
                 self._watch = self._store.add(f"accumlab/watches/{self._rank}", 1)  # ranks count theirs alike
                 self._store.set(self._key("begun", self._rank), "")
         return self._store is not None
 
     def step_begins(self, step: Step, params: Sequence[ParamState]) -> None:
-        if self.join():
+        if self._join():
             step.fingerprint = Fingerprint(math.fsum(param.grad_norm or 0 for param in params), _weights(params))
 
     def step_ends(self, step: Step, params: Sequence[ParamState]) -> None:
         if step.fingerprint:
             step.fingerprint = step.fingerprint._replace(weights_after=_weights(params))
 
-    def exchange(self) -> None:
+    def close(self) -> None:
         try:
             if self._store is not None:
                 self._exchange()
@@ -59,14 +62,14 @@ class Ranks:
             self._store = self._group = None
 
     def _exchange(self) -> None:
-        steps = [step for step in self._log.events(Step) if step.fingerprint]
+        steps = [step for step in self.log.events(Step) if step.fingerprint]
         record = [
             (s.number, s.fingerprint, [[astuple(term) for term in call.terms] for call in s.calls]) for s in steps
         ]
         self._store.set(self._key("steps", self._rank), json.dumps(record))
         if not (self._all_have("begun") and self._all_have("steps")):
             return
-        self._log.ranks = [_read(self._store.get(key)) for key in self._keys("steps")]
+        self.log.ranks = [_read(self._store.get(key)) for key in self._keys("steps")]
         self._store.set(self._key("done", self._rank), "")
         if self._rank == 0:  # the store may live in this process
             self._all_have("done")
@@ -83,7 +86,7 @@ class Ranks:
         return f"accumlab/{self._watch}/{what}/{rank}"
 
     def _keys(self, what: str) -> list[str]:
-        return [self._key(what, rank) for rank in range(self._log.world_size)]
+        return [self._key(what, rank) for rank in range(self.log.world_size)]
 
 
 def _weights(params: Sequence[ParamState]) -> float:

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from accumlab.tools.checker.findings import Finding, NotChecked
-from accumlab.tools.checker.log import Log, Step
+from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules import coverage, gradients, graphs, ordering, scaling, splitting, weighting
+from accumlab.trace.log import Step
 
 RULES: list[Callable[[Log], Iterable[Finding | NotChecked]]] = [
     coverage.what_ran,
@@ -58,7 +59,8 @@ class Judgement:
 def judge(log: Log) -> Judgement:
     """Run every rule. Keep one finding for each kind and line, and put the errors first."""
     findings: dict[object, Finding] = {}
-    not_checked, failed = dict.fromkeys(log.not_checked), log.failed
+    not_checked: dict[NotChecked, None] = {}
+    failed = log.failed
     for rule in RULES:
         try:
             for result in rule(log):

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from accumlab._text import plural
 from accumlab.losses.terms import Reduction
 from accumlab.tools.checker.findings import NotChecked
-from accumlab.tools.checker.log import Backward, Edit, Excuse, Log, Rescale, Step
+from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.windows import close, groups_of, histories, shape_of, weights_moved_in
+from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step
 
 
 def what_ran(log: Log) -> Iterator[NotChecked]:
-    if log.not_checked:  # recording was stopped, and the reason is given already
+    if log.stop:
+        calls = log.stop.backward_calls
+        yield NotChecked(f"anything after backward call {calls}" if calls else "anything", log.stop.why)
         return
     if not log.backward_calls and not log.steps:
         yield NotChecked("how gradients add up", "no backward() was seen")
@@ -32,8 +35,8 @@ def unreadable_steps(log: Log) -> Iterator[NotChecked]:
 
 
 def _why_unreadable(step: Step) -> str:
-    rescales = step.touched(Rescale)
-    if edits := step.touched(Edit):
+    rescales = step.changes_of(Rescale)
+    if edits := step.changes_of(Edit):
         return f".grad was written or edited by hand at {edits[0].place}"
     if not step.complete:
         return "their windows have more than a thousand backward calls"

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from accumlab._text import format_numbers, plural
 from accumlab.tools.checker.findings import Finding, Fix, NotChecked, finding
-from accumlab.tools.checker.log import Backward, Edit, Log, OptimizerTally, Step
+from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.windows import HABIT, histories, repeats, stale_steps
+from accumlab.trace.log import Backward, Edit, OptimizerTally, Step
 
 FEWEST_CLEARS = 3  # fewer calls than this may have been cleared once, as a test before training
 CLEARS_WITHOUT_A_STEP = 10  # an optimizer that has lost its gradient this often is not merely yet to step
@@ -15,7 +16,7 @@ CLEARS_WITHOUT_A_STEP = 10  # an optimizer that has lost its gradient this often
 
 def double_counted(log: Log) -> Iterator[Finding]:
     for step in log.events(Step):
-        if (found := repeats(step)) and not step.touched(Edit):
+        if (found := repeats(step)) and not step.changes_of(Edit):
             first, second, times = found
             where = "every run of this line" if first.place == second.place else f"{first.place} and this line"
             message = (
@@ -63,7 +64,7 @@ def foreign_grad(log: Log) -> Iterator[Finding]:
     steps, stale = {step.clock: step for step in log.events(Step)}, stale_steps(log)
     seen: Counter[object] = Counter()
     for step in steps.values():
-        if step.optimizer is None or step.optimizer in stale or step.touched(Edit):
+        if step.optimizer is None or step.optimizer in stale or step.changes_of(Edit):
             continue
         calls = {call.site: call for call in step.calls}.values()
         for call, own in ((call, own) for call in calls for own in calls if _is_foreign(call, own, step, steps)):
@@ -104,7 +105,7 @@ def cleared_inside_window(log: Log) -> Iterator[Finding]:
 
 def partly_cleared(log: Log) -> Iterator[Finding]:
     """Find steps in which some parameters had lost micro-batches that the others had kept."""
-    if steps := [step for step in log.events(Step) if step.partly_cleared and not step.touched(Edit)]:
+    if steps := [step for step in log.events(Step) if step.partly_cleared and not step.changes_of(Edit)]:
         step, lost = steps[0], steps[0].partly_cleared
         yield _lost(
             lost[0],
@@ -119,7 +120,7 @@ def cleared_before_step(log: Log) -> Iterator[Finding]:
         steps = [step for step in log.events(Step) if step.leaves.intersection(calls[0].leaves)]
         clocks = [step.clock for step in steps]
         gaps = {bisect(clocks, call.clock) for call in calls if call.cleared_at}
-        others_are_stepped = bool(steps) and all(step.groups and not step.touched(Edit) for step in steps)
+        others_are_stepped = bool(steps) and all(step.groups and not step.changes_of(Edit) for step in steps)
         if others_are_stepped and len(gaps) >= max(FEWEST_CLEARS, HABIT * len(steps)):
             message = f"all {len(calls)} backward calls at {calls[0].place} were cleared here; no step used one"
             yield _lost(calls[0], message)

@@ -6,7 +6,8 @@ from accumlab._rounding import LONG_SUM
 from accumlab._text import plural
 from accumlab.losses.terms import Reduction
 from accumlab.tools.checker.findings import Finding, Fix, NotChecked, Section, finding
-from accumlab.tools.checker.log import Backward, Clip, Edit, GradChange, Log, Rescale, ScalerUpdate, Step, Unscale
+from accumlab.tools.checker.log import Log
+from accumlab.trace.log import Backward, Clip, Edit, GradChange, Rescale, ScalerUpdate, Step, Unscale
 from accumlab.trace.places import Framework, Place
 
 SCALED_LIMIT = 0.05  # a clip's limit above this share of the GradScaler's scale was multiplied by that scale
@@ -26,28 +27,28 @@ def _scale(step: Step) -> float:
     return max((call.scale or 1 for call in step.calls), default=1)
 
 
-def _inside_window(step: Step, touch: GradChange) -> str | None:
+def _inside_window(step: Step, change: GradChange) -> str | None:
     """Say how far into the window the gradient was changed. Return None if that was after the last backward call."""
     calls = step.calls
-    before = sum(call.clock < touch.clock for call in calls)
+    before = sum(call.clock < change.clock for call in calls)
     return f"after {before} of a window's {len(calls)} backward calls" if before < len(calls) else None
 
 
 def _clipped_while_scaled(step: Step, clip: Clip) -> bool:
-    unscaled = any(touch.clock < clip.clock for touch in step.touched(Unscale, Rescale, Edit))
+    unscaled = any(change.clock < clip.clock for change in step.changes_of(Unscale, Rescale, Edit))
     return not unscaled and clip.limit < SCALED_LIMIT * _scale(step) and _scale(step) > 1
 
 
 def _scaler_problems(step: Step, scale: float) -> Iterator[tuple[Place, str]]:
-    for clip in step.touched(Clip):
+    for clip in step.changes_of(Clip):
         if _clipped_while_scaled(step, clip):
             yield clip.place, f"gradients were clipped to {clip.limit:g} while still scaled by {scale:g}"
-    for touch in step.touched(Unscale, ScalerUpdate):
-        if after := _inside_window(step, touch):
-            yield touch.place, f"the scaler's {'unscale' if isinstance(touch, Unscale) else 'update'} ran {after}"
-    if step.touched(Rescale, Edit):  # the user may have unscaled by hand
+    for change in step.changes_of(Unscale, ScalerUpdate):
+        if after := _inside_window(step, change):
+            yield change.place, f"the scaler's {'unscale' if isinstance(change, Unscale) else 'update'} ran {after}"
+    if step.changes_of(Rescale, Edit):  # the user may have unscaled by hand
         return
-    if not step.through_scaler and not step.touched(Unscale):
+    if not step.through_scaler and not step.changes_of(Unscale):
         yield step.place, f"this step used gradients that were still scaled by {scale:g}"
     for call in step.calls:
         by_hand = any(factor.value >= scale / SCALED_BY_HAND > 1 for term in call.terms for factor in term.factors)
@@ -65,7 +66,7 @@ def misplaced_clip(log: Log) -> Iterator[Finding]:
     fix = Fix.CLIP_ONCE.under(_framework(log))
     steps = list(log.events(Step))
     for step in steps:
-        for clip in step.touched(Clip):
+        for clip in step.changes_of(Clip):
             if (after := _inside_window(step, clip)) and not _clipped_while_scaled(step, clip):
                 message = f"the gradient was clipped to {clip.limit:g} {after}"
                 yield finding("misplaced-clip", clip.place, message, fix, step.clock)
@@ -75,7 +76,7 @@ def misplaced_clip(log: Log) -> Iterator[Finding]:
             again = "pass a list or a fresh model.parameters(): a generator can be read only once"
             yield finding("misplaced-clip", empty[0].place, message, again, empty[0].clock)
         own = [step for step in steps if step.optimizer in clips[-1].optimizers and step.groups]
-        if len(own) > 1 and all(clip.idle for clip in clips) and not any(step.touched(Clip) for step in own):
+        if len(own) > 1 and all(clip.idle for clip in clips) and not any(step.changes_of(Clip) for step in own):
             when = "after the step, on gradient already used" if clips[-1].norm else "when there was no gradient"
             unclipped = plural(len(own), "step")
             message = f"all {len(clips)} clips to {clips[0].limit:g} ran {when}; {unclipped} went unclipped"

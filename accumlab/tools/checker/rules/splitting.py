@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from accumlab._text import plural
 from accumlab.losses.terms import Coupling, Term
 from accumlab.tools.checker.findings import Finding, NotChecked, finding
-from accumlab.tools.checker.log import Backward, Log, Step
+from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.windows import Window, ranks_agree, windows
+from accumlab.trace.log import Backward, Step
 
 _HOW = {
     Coupling.PAIRS: "compares samples with each other in a table",

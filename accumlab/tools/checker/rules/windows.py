@@ -10,7 +10,8 @@ from itertools import pairwise
 from statistics import mode
 
 from accumlab.losses.terms import Factor, Term
-from accumlab.tools.checker.log import Backward, Edit, Excuse, Log, RankStep, Rescale, Step
+from accumlab.tools.checker.log import Log, RankStep
+from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step
 from accumlab.trace.places import Place, Site
 
 HABIT = 0.75  # the share of steps from which clearing is the loop's habit. Below it, the loop may be choosing to skip
@@ -72,7 +73,7 @@ def histories(log: Log) -> dict[Site, History]:
         if call.stepped_by:
             found[call.site].windows.setdefault(min(call.stepped_by.values()), []).append(call)
     clocks = {site: sorted(history.windows) for site, history in found.items()}
-    edited = {step.clock for step in log.events(Step) if step.touched(Edit)}
+    edited = {step.clock for step in log.events(Step) if step.changes_of(Edit)}
     for call in calls:
         if call.site in found and call.unused and call.cleared_at and not call.reaches_input:
             own = clocks[call.site]
@@ -119,8 +120,8 @@ class Window:
     @cached_property
     def rescaling(self) -> tuple[Factor, ...] | None:
         """What `.grad` was multiplied by after the window. None if more than that was done to it."""
-        rescales = self.step.touched(Rescale)
-        if self.step.touched(Edit) or len(rescales) > 1 or any(t.clock < self.calls[-1].clock for t in rescales):
+        rescales = self.step.changes_of(Rescale)
+        if self.step.changes_of(Edit) or len(rescales) > 1 or any(t.clock < self.calls[-1].clock for t in rescales):
             return None
         return tuple(Factor(rescale.factor, True) for rescale in rescales)
 

@@ -4,6 +4,7 @@ import weakref
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,60 +14,65 @@ from accumlab._nodes import is_leaf
 from accumlab._torch_private import Node, grad_fn, next_sequence_number, not_compiled, sequence_number
 from accumlab.graph.nodes import Operation, Saved, Shape, States, worst_state
 from accumlab.graph.state import read_states
-from accumlab.graph.structure import Mark, describe, in_forward_order, mark_of, shape_of
-from accumlab.player.frames import Effects, NodeOrigin, Place
-from accumlab.player.grad_log import GradLog, numbered
+from accumlab.graph.structure import Mark, TooDeep, describe, in_forward_order, mark_of, shape_of
+from accumlab.player.frames import Effects, NodeOrigin, Position
+from accumlab.player.leaves import Leaves, numbered
+from accumlab.trace.params import CannotRecord
+from accumlab.trace.recorder import Recorder
 
 
 class Modules(ModuleLog):
     """Names a model after its variable, or else after its class, and its parameters to match."""
 
-    def __init__(self, grads: GradLog) -> None:
+    def __init__(self, leaves: Leaves, recorder: Recorder) -> None:
         super().__init__()
-        self._grads = grads
+        self._leaves, self._recorder = leaves, recorder
         self._taken: Counter[str] = Counter()
 
     def meet(self, name: str, model: nn.Module, is_a_variable: bool = True) -> None:
         if model not in self.names:
             self.name(model, label := numbered(name, self._taken))
             for full_name, parameter in model.named_parameters(name if is_a_variable else label):
-                self._grads.meet(full_name, parameter)
+                self._leaves.meet(full_name, parameter)
 
     @not_compiled
     def enter(self, module: nn.Module, args: Any) -> None:
         if self._is_followed() and self.current is None:
-            self.meet(type(module).__name__, module, is_a_variable=False)
+            self._recorder.attempt(partial(self.meet, type(module).__name__, module, is_a_variable=False))
         super().enter(module, args)
 
 
-class GraphLog:
-    def __init__(self, grads: GradLog, modules: Modules) -> None:
+class Graphs:
+    def __init__(self, leaves: Leaves, modules: Modules) -> None:
         self.structure: dict[int, Operation] = {}
         self.origins: dict[int, NodeOrigin] = {}
         self.looks = 0  # at nodes, which is where the time goes
         self.frame = 0
-        self._grads, self._modules = grads, modules
+        self._leaves, self._modules = leaves, modules
         self._marks: weakref.WeakValueDictionary[int, Mark] = weakref.WeakValueDictionary()
         self._states: dict[int, tuple[Saved, ...]] = {}  # as last seen
-        # From each of these sequence numbers on, new nodes were made at the place beside it.
+        # From each of these sequence numbers on, new nodes were made at the position beside it.
         self._numbers = [-1, next_sequence_number()]
-        self._places: list[tuple[Place | None, int, int]] = [(None, 0, 0), (None, 0, 0)]
+        self._positions: list[tuple[Position | None, int, int]] = [(None, 0, 0), (None, 0, 0)]
         self._counted = self._numbers[1]  # the sequence number at the last frame
         self._letters: dict[object, str] = {}
 
-    def move_to(self, place: Place, backwards: int, backwards_in_line: int) -> None:
+    def move_to(self, position: Position, backwards: int, backwards_in_line: int) -> None:
         self._numbers.append(next_sequence_number())
-        self._places.append((place, backwards, backwards_in_line))
+        self._positions.append((position, backwards, backwards_in_line))
 
     def look(self, roots: Iterable[Node], effects: Effects) -> list[Node]:
         """Bring the graph behind `roots` up to date. The caller must not keep the nodes."""
-        nodes = in_forward_order(roots)
+        try:
+            nodes = in_forward_order(roots)
+        except TooDeep as error:
+            raise CannotRecord(str(error).partition(", ")[0]) from None
         self.looks += len(nodes)
         for node in nodes:
             if (mark := mark_of(node)).id not in self.structure:
                 self._add(node, mark, effects)
-        leaves = [node.variable for node in nodes if is_leaf(node)]
-        parameters = self._grads.frozen() + [(self._grads.label_of(leaf), leaf) for leaf in leaves]
+        trained = [node.variable for node in nodes if is_leaf(node)]
+        parameters = self._leaves.frozen() + [(self._leaves.label_of(leaf), leaf) for leaf in trained]
         for key, saved in read_states(nodes, parameters).items():
             before = self._states.get(key, ())
             if worst_state(saved) == "changed" and worst_state(before) != "changed":
@@ -75,11 +81,11 @@ class GraphLog:
         return nodes
 
     def has_saved_tensors(self, key: int) -> bool:
-        """Those that have been freed count too."""
+        """Return whether a node saved any tensors, even if they have been freed since."""
         return bool(self._states.get(key))
 
     def held_by(self, tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Node, Shape]]:
-        """A graph from before the recording is left out until the code builds on it."""
+        """Return the tensors' nodes. A graph from before the recording is left out until the code builds on it."""
         found = ((name, node, tensor) for name, tensor in tensors if (node := grad_fn(tensor)) is not None)
         return [(name, node, shape_of(tensor)) for name, node, tensor in found if self._is_ours(node)]
 
@@ -89,13 +95,13 @@ class GraphLog:
         return dict(self._states)
 
     def accounts_for_all(self, reached: Iterable[Node], effects: Effects) -> bool:
-        """False if this line made nodes that were never seen, or if a node lives that isn't among these."""
+        """Return False if this line made nodes that were never seen, or if a node lives that isn't among these."""
         alive = {key for key in self._marks if self.structure[key].name is None}
         effects.made_in_all, self._counted = next_sequence_number() - self._counted, next_sequence_number()
         return effects.made_in_all <= len(effects.made) and alive <= {mark_of(node).id for node in reached}
 
     def forwards_by_leaf(self, walked: Sequence[int]) -> dict[int, list[str]]:
-        """The forward passes through which these nodes lead to each leaf's node."""
+        """Return the forward passes through which these nodes lead to each leaf's node."""
         found = defaultdict(list)
         for key in sorted(walked):
             if letter := self.origins[key].forward:
@@ -109,19 +115,20 @@ class GraphLog:
     def _add(self, node: Node, mark: Mark, effects: Effects) -> None:
         self._marks[mark.id] = mark
         if is_leaf(node):
-            self.structure[mark.id] = describe(node, self._grads.label_of(node.variable))
+            self.structure[mark.id] = describe(node, self._leaves.label_of(node.variable))
             self.origins[mark.id] = NodeOrigin(None, self.frame, 0, None)
             return
         operation = self.structure[mark.id] = describe(node, module=self._modules.maker_of(node))
-        place, backwards, in_line = self._places[bisect_right(self._numbers, sequence_number(node)) - 1]
+        position, backwards, in_line = self._positions[bisect_right(self._numbers, sequence_number(node)) - 1]
         letter = None
         if any(self.structure[parent].name for parent in operation.inputs):
-            letter = self._letter((place and (place.turns or place.statement), backwards))
-        self.origins[mark.id] = NodeOrigin(place, self.frame, in_line if place and place.turns else backwards, letter)
-        if place:
+            letter = self._letter((position and (position.turns or position.statement), backwards))
+        after = in_line if position and position.turns else backwards
+        self.origins[mark.id] = NodeOrigin(position, self.frame, after, letter)
+        if position:
             effects.made.append(mark.id)
 
     def _letter(self, forward: object) -> str:
-        """A forward pass is an iteration of a loop, or a line outside one. A backward call ends it."""
+        """Name a forward pass, which is an iteration of a loop or a line outside one, up to a backward call."""
         rounds, letter = divmod(len(self._letters), 26)
         return self._letters.setdefault(forward, chr(ord("A") + letter) + (str(rounds + 1) if rounds else ""))

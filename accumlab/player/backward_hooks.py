@@ -19,7 +19,7 @@ from accumlab.trace.params import amount_of
 
 
 class BackwardHooks:
-    """It holds nodes, so it must not outlive the call, whose caller holds them anyway."""
+    """The hooks on one call's graph. They hold its nodes, so they must not outlive the call."""
 
     def __init__(self, backward: BackwardWalk, graph: Graphs, leaves: Leaves, effects: Effects) -> None:
         self.backward, self._graph, self._leaves, self._effects = backward, graph, leaves, effects

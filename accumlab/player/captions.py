@@ -19,7 +19,7 @@ def caption(
     values: Mapping[str, str],
     following: Statement | None,
 ) -> str:
-    """`values` are those of the variables that the line set, and `following` is the statement that comes next."""
+    """Say what a line did. `values` are those of the variables that it set, and `following` is what comes next."""
     if frame.error:
         return _failure(frame, earlier)
     clauses = [
@@ -58,7 +58,7 @@ def _few(words: Iterable[str]) -> str:
 
 
 def _numbered(noun: str, names: Iterable[str]) -> str:
-    """As in `forward passes A and B`."""
+    """Return a phrase such as `forward passes A and B`."""
     unique = list(dict.fromkeys(names))
     return f"{plural(len(unique), noun).partition(' ')[2]} {_few(unique)}"
 
@@ -157,14 +157,14 @@ def _step(shares: Sequence[Share]) -> str:
 
 
 def _holding(frame: Frame, earlier: Sequence[Frame]) -> list[str]:
-    """As `history.append(loss)` does."""
+    """Name the variables that now hold an older graph too, as after `history.append(loss)`."""
     before = earlier[-1].holders if earlier else {}
     new = (name for key, names in frame.holders.items() if key in before for name in names if name not in before[key])
     return [f"makes {names} keep a graph alive too"] if (names := _few(f"`{name}`" for name in new)) else []
 
 
 def _letting_go(frame: Frame, earlier: Sequence[Frame]) -> list[str]:
-    """Nodes that the line itself made and dropped aren't worth a word."""
+    """Count the nodes that were deleted, other than those that the line itself made."""
     gone = set(frame.effects.gone) - set(frame.effects.made)
     if not gone:
         return []

@@ -69,7 +69,7 @@ def _boxes_of_line(operations: list[Operation], has_many_columns: bool) -> list[
 
 
 def _rows_above(box: Box, layout: Layout) -> Iterator[int]:
-    """A box lies below its inputs, except those of earlier iterations: a long loop would become a staircase."""
+    """Yield the rows of a box's inputs. Earlier iterations don't count, or a long loop would be a staircase."""
     for member in box.members:
         for source in filter(None, map(layout.home.get, member.inputs)):
             if not (layout.columns[source.column] and layout.columns[-1]):
@@ -77,7 +77,7 @@ def _rows_above(box: Box, layout: Layout) -> Iterator[int]:
 
 
 def _add_leaves(layout: Layout, structure: Mapping[int, Operation]) -> None:
-    """Put them along the top, each above its first use if there is room. A model's parameters share a box."""
+    """Put the leaves along the top, each above its first use if there is room. A model's parameters share a box."""
     first_use: dict[int, int] = {}
     for key, cell in layout.home.items():
         for parent in structure[key].inputs:

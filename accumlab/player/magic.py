@@ -24,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def step_through_cell(shell: Any, line: str, cell: str) -> Any:
-    """An error is raised as it would be without the magic, unless `--raises` expects it."""
+    """Run a cell and show its player. An error is raised as usual, unless `--raises` expects it."""
     name = f"<%%step_through {next(_runs)}>"
     code = Cell("\n" + cell, name, shell)  # the magic's own line is line 1
     if code.awaits:

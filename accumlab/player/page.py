@@ -7,11 +7,12 @@ import anywidget
 import traitlets
 
 from accumlab._files import joined_scripts
-from accumlab.player.scene import Scene
+from accumlab.player.scene import FILLS, Scene
 
 HERE = Path(__file__).parent
 SCRIPT = joined_scripts(HERE.parent / "graph" / "viewport.js", HERE / "graph.js", HERE / "player.js")
 STYLE = (HERE / "player.css").read_text(encoding="utf-8")
+STYLE += "".join(f".accumlab-player .{name} {{ --fill: {colour} }}\n" for name, colour in FILLS.items())
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

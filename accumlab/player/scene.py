@@ -38,10 +38,22 @@ LEGEND = {
     "tag": "a variable that keeps the graph alive",
     "chip-0": "A, B, … name the forward passes",
 }
+CHIPS = ("#1F4E8C", "#7A4A12", "#14664F", "#8A2F66", "#555200", "#4B3F99")  # for the forward passes' letters, in turn
+# The colours that are the same in a light theme, in a dark one and in a still, by class.
+FILLS = {
+    "leaf": "#ADD8E6",
+    "alive": "#FFB733",
+    "bar": "#8A4B00",
+    "empty": "#E4E4E4",
+    "unknown": "#E4E4E4",
+    "changed": "#7B2D8B",
+    "carried": "#D55E00",
+    "tag": "#CAFF70",
+} | {f"chip-{number}": colour for number, colour in enumerate(CHIPS)}
 
 
 def scene_of(recording: Recording) -> Scene:
-    """Nodes are numbered so that each box has a `span` of numbers. All else refers to nodes by those numbers."""
+    """Return the scene. It refers to nodes by number, and they are numbered so that each box has a `span` of them."""
     layout = lay_out(recording)
     numbers = {key: number for number, key in enumerate(layout.home)}
     stacks = _stack_names({grad.name: None for frame in recording.frames for grad in frame.grads})
@@ -75,13 +87,13 @@ def _legend(scene: Scene) -> list[tuple[str, str]]:
 
 
 def _is_carried(layout: Layout, source: Cell, target: Cell) -> bool:
-    """An edge from an earlier iteration is how a graph outlives its step."""
+    """Return whether an edge comes from an earlier iteration, which is how a graph outlives its step."""
     earlier, later = layout.columns[source.column] if source.row else None, layout.columns[target.column]
     return bool(earlier and later and earlier != later)
 
 
 def look_at(box: dict[str, Any], frame: int) -> dict[str, Any] | None:
-    """A box has a look for each frame in which it changed, and none before it is made."""
+    """Return how a box looks in a frame, or None if it isn't made yet. It has a look for each change."""
     return next((look for look in reversed(box["looks"]) if look["from"] <= frame), None)
 
 
@@ -216,7 +228,7 @@ def _frame(frame: Frame, numbers: dict[int, int], stacks: dict[str, str]) -> dic
 
 
 def _stack_names(leaves: Iterable[str]) -> dict[str, str]:
-    """For each leaf, the stack that shows it: its own, or if there are many, its module's."""
+    """Return the stack that shows each leaf: its own or, if there are many leaves, its module's."""
     names = list(leaves)
     stacks: dict[str, str] = {}
     for depth in range(max((name.count(".") + 1 for name in names), default=0), 0, -1):
@@ -257,7 +269,7 @@ def _joined(amounts: Sequence[Amount]) -> Amount:
 
 
 def _memory(recording: Recording) -> dict[str, Any]:
-    """Each frame is one unit wide, however much its line allocated. Thinning keeps the peaks."""
+    """Return the memory curve, thinned to its peaks. Each frame is one unit wide, however much it allocated."""
     series = [recording.timeline[kind] for kind in KINDS]
     totals = [sum(sizes) for sizes in zip(*series, strict=True)]
     points: list[list[float]] = []

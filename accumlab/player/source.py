@@ -60,7 +60,7 @@ class Source:
         return not self._statements
 
     def has(self, code: CodeType) -> bool:
-        """The cell itself and the functions in it. A lambda, comprehension or class body is part of its statement."""
+        """Return whether this is the cell or a function in it. A lambda or a class body is part of its statement."""
         if code.co_filename != self.file:
             return False
         if code.co_name == "<module>":

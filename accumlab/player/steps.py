@@ -39,7 +39,7 @@ class Steps:
         return f"<Steps: {len(self.frames)} frames{', ending in an error' if self.error else ''}>"
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The live player, and its key frames for where widgets don't run."""
+        """Return the live player, and its key frames for where widgets don't run."""
         return live_bundle(Player(scene=self.scene), *still(self.scene))
 
 

@@ -13,36 +13,26 @@ from PIL import Image
 
 from accumlab import _plotting as look
 from accumlab._text import shorten
-from accumlab.player.scene import ACROSS, DOWN, HEIGHT, WIDTH, Scene, look_at
+from accumlab.player.scene import CHIPS, DOWN, FILLS, HEIGHT, WIDTH, Scene, look_at
 
 PAGE, GRAPH = 840, 560  # widths, in pixels
+ACROSS = 134  # from one box to the next: less than in the live player, so that four columns stay clear of the stacks
 MARGIN, TOP, ROW, CURVE, ARROWHEAD = 12, 22, 19, 46, 6  # pixels
 MOST_ROWS, MOST_STACKS = 9, 2
-# Fill, ink, border and dashes. They follow player.css.
-STATES = {
-    "leaf": ("#ADD8E6", "black", look.GREY, "-"),
-    "empty": ("#E4E4E4", "black", look.GREY, "-"),
-    "unknown": ("#E4E4E4", "black", look.GREY, "--"),
-    "alive": ("#FFB733", "black", look.GREY, "-"),
-    "freed": ("white", "#B22400", "#B22400", "--"),
-    "changed": ("#7B2D8B", "white", "#7B2D8B", "-"),
-    "gone": ("white", "#888888", "#AAAAAA", ":"),
+# The ink, border and dashes of the states that are not drawn plainly. They follow player.css.
+PLAIN = ("black", look.GREY, "-")
+OUTLINES = {
+    "unknown": ("black", look.GREY, "--"),
+    "freed": ("#B22400", "#B22400", "--"),
+    "changed": ("white", FILLS["changed"], "-"),
+    "gone": ("#888888", "#AAAAAA", ":"),
+    "walked": ("black", look.BLUE, "-"),
 }
-CHIPS = ("#1F4E8C", "#7A4A12", "#14664F", "#8A2F66", "#555200", "#4B3F99")
-CARRIED, BAR, SHARE = "#D55E00", "#8A4B00", "#EEF5FA"
-MARKS = {
-    "bar": (BAR, "", BAR, "-"),
-    "walked": ("white", "", look.BLUE, "-"),
-    "carried": (CARRIED, "", CARRIED, "-"),
-    "tag": ("#CAFF70", "", look.GREY, "-"),
-    "chip-0": (CHIPS[0], "", look.GREY, "-"),
-    "call": (SHARE, "", look.GREY, "-"),
-    **{kind: (colour, "", colour, "-") for kind, colour in look.MEMORY_COLOURS.items()},
-}
+SHARE = "#EEF5FA"
 
 
 def key_frames(scene: Scene) -> list[int]:
-    """The last backward call and the moment before it. For an error, the moment before its cause, and the error."""
+    """Return the last backward call and the moment before it, or an error and the moment before its cause."""
     frames = scene["frames"]
     telling = [number for number, frame in enumerate(frames) if frame["walked"] or frame["error"]]
     if not telling:
@@ -53,7 +43,7 @@ def key_frames(scene: Scene) -> list[int]:
 
 
 def still(scene: Scene) -> tuple[bytes, str]:
-    """A PNG, and its alt text."""
+    """Return a PNG of the key frames, and its alt text."""
     figure = look.Picture(dpi=look.DPI)
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
@@ -74,7 +64,7 @@ def still(scene: Scene) -> tuple[bytes, str]:
 
 
 def _in_few_colours(png: bytes) -> bytes:
-    """A palette halves the file, and a lesson stores several."""
+    """Return the PNG with a palette, which halves its size. A lesson stores several."""
     buffer = io.BytesIO()
     Image.open(io.BytesIO(png)).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(buffer, "png")
     return buffer.getvalue()
@@ -88,7 +78,8 @@ def _draw_legend(axes: Axes, scene: Scene, top: float) -> float:
         width = 30 + 6.2 * len(text)
         if x + width > PAGE:
             x, top = 10, top + 18
-        fill, _, border, dashes = (STATES | MARKS)[name]
+        fill = {**FILLS, **look.MEMORY_COLOURS, "call": SHARE}.get(name, "white")
+        _, border, dashes = OUTLINES.get(name, PLAIN)
         axes.add_patch(Rectangle((x, top), 14, 11, facecolor=fill, edgecolor=border, linestyle=dashes))
         _text(axes, x + 19, top + 6, text, size=8, color="#555555")
         x += width
@@ -96,7 +87,7 @@ def _draw_legend(axes: Axes, scene: Scene, top: float) -> float:
 
 
 def _draw_frame(axes: Axes, scene: Scene, number: int, top: float) -> float:
-    """Returns where the next may begin."""
+    """Draw one frame, and return where the next may begin."""
     frame = scene["frames"][number]
     line = frame["lines"][0]
     where = ", ".join(filter(None, [f"frame {number + 1} of {len(scene['frames'])}", frame["turn"], f"line {line}"]))
@@ -121,14 +112,14 @@ def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
     cells = np.array([(boxes[place]["column"], boxes[place]["row"]) for place in looks] or [(0, 0)])
     last = cells.max(0) if fault is None else np.array([boxes[fault]["column"], boxes[fault]["row"]])
     hidden = np.maximum(0, last - (GRAPH // ACROSS - 1, MOST_ROWS - 1))
-    corners = [(np.array([box["column"], box["row"]]) - hidden) * (ACROSS, DOWN) + (MARGIN, top + TOP) for box in boxes]
+    corners = _cells_in_view(boxes, hidden) * (ACROSS, DOWN) + (MARGIN, top + TOP)
     height = TOP + DOWN * (1 + min(cells[:, 1].max() - hidden[1], MOST_ROWS - 1))
     window = Rectangle((0, top), GRAPH - 14, height, transform=axes.transData)
     for source, target, is_carried in _edges(scene, home):
         if source in looks and target in looks:
             is_walked = target in walked and target != fault
             colour = look.BLUE if is_walked else "#CCCCCC" if looks[target]["state"] == "gone" else look.GREY
-            colour, width = (CARRIED, 2.5) if is_carried else (colour, 2 if is_walked else 1)
+            colour, width = (FILLS["carried"], 2.5) if is_carried else (colour, 2 if is_walked else 1)
             is_top = target == 0 or boxes[target - 1]["column"] != boxes[target]["column"]
             arrow = _arrow(corners[source], corners[target], is_top)
             axes.add_patch(PathPatch(arrow, fill=False, color=colour, lw=width, zorder=2.5)).set_clip_path(window)
@@ -137,14 +128,23 @@ def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
         x, y = corners[place]
         if 0 <= x <= GRAPH - WIDTH and top <= y <= top + height - HEIGHT:
             _draw_box(axes, boxes[place], found, x, y, top)
-            axes.add_patch(Rectangle((x, y + HEIGHT - 4), WIDTH * found["bytes"] / largest, 4, fc=BAR, zorder=2))
+            length = WIDTH * found["bytes"] / largest
+            axes.add_patch(Rectangle((x, y + HEIGHT - 4), length, 4, fc=FILLS["bar"], zorder=2))
             holders = dict.fromkeys(name for node, name in frame["holders"] if home[node] == place)
             _mark_box(axes, x, y, place in walked, place == fault, ", ".join(holders))
     return top + height
 
 
+def _cells_in_view(boxes: list[dict[str, Any]], hidden: np.ndarray) -> np.ndarray:
+    """Return each box's column and row, without the `hidden` ones. Leaves stay in view, since arrows start at them."""
+    cells = np.array([(box["column"], box["row"]) for box in boxes]).reshape(-1, 2) - hidden
+    leaves = [place for place, box in enumerate(boxes) if not box["row"]]
+    cells[leaves, 0] = np.maximum(cells[leaves, 0], np.arange(len(leaves)))
+    return cells
+
+
 def _edges(scene: Scene, home: list[int]) -> list[tuple[int, int, bool]]:
-    """A leaf's box gets one edge to each column, or else a model's would hide the rest."""
+    """Return the edges between boxes. A leaf's box gets one to each column, or a model's would hide the rest."""
     edges: dict[object, tuple[int, int, bool]] = {}
     for source, target, is_carried in ((home[a], home[b], is_carried) for a, b, is_carried in scene["edges"]):
         if source != target:
@@ -170,7 +170,8 @@ def _arrow(start: np.ndarray, end: np.ndarray, ends_at_top: bool) -> Path:
 
 
 def _draw_box(axes: Axes, box: dict[str, Any], found: dict[str, Any], x: float, y: float, top: float) -> None:
-    fill, ink, border, dashes = STATES[found["state"]]
+    fill = FILLS.get(found["state"], "white")
+    ink, border, dashes = OUTLINES.get(found["state"], PLAIN)
     axes.add_patch(Rectangle((x, y), WIDTH, HEIGHT, facecolor=fill, edgecolor=border, linestyle=dashes, zorder=2))
     _text(axes, x + WIDTH / 2, y + 11, box["title"], ha="center", color=ink, size=8.5)
     _text(axes, x + WIDTH / 2, y + 25, found["status"], ha="center", color=ink, size=8)
@@ -184,7 +185,7 @@ def _mark_box(axes: Axes, x: float, y: float, is_walked: bool, is_fault: bool, h
         colour = "#D50000" if is_fault else look.BLUE
         axes.add_patch(Rectangle((x - 3, y - 3), WIDTH + 6, HEIGHT + 6, fill=False, color=colour, lw=2, zorder=2))
     if is_fault or holders:
-        text, fill, ink = ("raised here", "#D50000", "white") if is_fault else (holders, "#CAFF70", "black")
+        text, fill, ink = ("raised here", "#D50000", "white") if is_fault else (holders, FILLS["tag"], "black")
         tag = {"facecolor": fill, "edgecolor": look.GREY, "lw": 0.5, "boxstyle": "round,pad=0.2"}
         _text(axes, x + WIDTH - 3, y + HEIGHT + 6, shorten(text, 17), ha="right", size=7.5, color=ink, bbox=tag)
 

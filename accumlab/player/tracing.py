@@ -1,8 +1,6 @@
 """Report each statement as it begins and ends, through Python's own trace function."""
 
-import ctypes
 import dis
-import inspect
 import sys
 import traceback
 from collections.abc import Iterator
@@ -14,6 +12,7 @@ from typing import Any, Protocol
 from accumlab._torch_private import in_backward, not_compiled
 from accumlab.player.frames import Position, Turns
 from accumlab.player.source import Source, Statement
+from accumlab.trace.variables import locals_of
 
 RESULT = "the result"  # the name of what a function is returning
 _ENDS_OF_LOOPS = ("FOR_ITER", "END_FOR", "SEND", "END_SEND")  # at these, StopIteration is no error
@@ -21,7 +20,7 @@ _ENDS_OF_LOOPS = ("FOR_ITER", "END_FOR", "SEND", "END_SEND")  # at these, StopIt
 
 class Listener(Protocol):
     def begins(self, position: Position) -> None:
-        """Also when a statement carries on, after a function that it called."""
+        """A statement begins, or carries on after a function that it called."""
 
     def ends(self, position: Position, following: Statement | None, error: BaseException | None) -> None: ...
 
@@ -54,8 +53,8 @@ class Tracer:
             self._calls.clear()
 
     def variables(self) -> tuple[list[tuple[str, Any]], dict[str, Any]]:
-        """The locals of the calls under way, innermost first, and their globals."""
-        found = [pair for call in reversed(self._calls) for pair in _locals_of(call.frame)]
+        """Return the locals of the calls under way, innermost first, and their globals."""
+        found = [pair for call in reversed(self._calls) for pair in locals_of(call.frame, is_traced=True)]
         found += [(RESULT, call.result) for call in self._calls if call.result is not None]
         return found, self._calls[-1].frame.f_globals
 
@@ -124,18 +123,5 @@ class Tracer:
 
 
 def _is_autograd(frame: FrameType) -> bool:
-    """What is raised inside backward had no frame of its own, even if the code is the cell's."""
+    """Return whether this is backward. An error inside it has had no frame yet, even if the code is the cell's."""
     return frame.f_globals.get("__name__") == "torch.autograd"
-
-
-def _locals_of(frame: FrameType) -> list[tuple[str, Any]]:
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a cell's are its globals
-        return []
-    variables = frame.f_locals
-    found = list(variables.items())
-    # Before Python 3.13 this is a copy that stays on the frame, where it would keep graphs alive. Python writes it
-    # back after a trace function, so that must be over before it is emptied.
-    if type(variables) is dict and sys.getrefcount(variables) <= 3:
-        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        variables.clear()
-    return found

@@ -5,22 +5,19 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
 
-@dataclass(slots=True)
-class OptimizerMade:
+class OptimizerMade(NamedTuple):
     optimizer: "Optimizer"
 
 
-@dataclass(slots=True)
-class BackwardBegins:
-    """Any run of the autograd engine. It `writes` to `.grad` unless it is `autograd.grad`."""
+class BackwardBegins(NamedTuple):
+    """The autograd engine is about to run. It `writes` to `.grad` unless it is `autograd.grad`."""
 
     roots: Sequence[Any]  # tensors, or gradient edges
     seeds: Sequence[Any]
@@ -29,96 +26,80 @@ class BackwardBegins:
     outermost: bool  # False inside another, as with a reentrant checkpoint
 
 
-@dataclass(slots=True)
-class BackwardEnds:
+class BackwardEnds(NamedTuple):
     outermost: bool
     retained: bool
     error: BaseException | None
 
 
-@dataclass(slots=True)
-class StepBegins:
-    """With a closure, the gradient is made between this and `StepEnds`."""
+class StepBegins(NamedTuple):
+    """An optimizer is about to step. With a closure, the gradient is made between this and `StepEnds`."""
 
     optimizer: "Optimizer"
     has_closure: bool
 
 
-@dataclass(slots=True)
-class StepEnds:
+class StepEnds(NamedTuple):
     optimizer: "Optimizer"
     has_closure: bool
     outermost: bool  # False inside another optimizer's step, or inside backward
 
 
-@dataclass(slots=True)
-class GradsCleared:
+class GradsCleared(NamedTuple):
     parameters: list["Tensor"]
 
 
-@dataclass(slots=True)
-class ClipBegins:
+class ClipBegins(NamedTuple):
     parameters: list["Tensor"]
 
 
-@dataclass(slots=True)
-class ClipEnds:
+class ClipEnds(NamedTuple):
     parameters: list["Tensor"]
     limit: Any  # a number or a tensor
     norm: "Tensor | None"  # the gradient's before the clip; None for a clip by value
 
 
-@dataclass(slots=True)
-class LossScaled:
+class LossScaled(NamedTuple):
     scaled: Any  # what GradScaler.scale returned
     scale: float
 
 
-@dataclass(slots=True)
-class UnscaleBegins:
+class UnscaleBegins(NamedTuple):
     parameters: list["Tensor"]
 
 
-@dataclass(slots=True)
-class UnscaleEnds:
+class UnscaleEnds(NamedTuple):
     parameters: list["Tensor"]
 
 
-@dataclass(slots=True)
 class ScalerStepBegins:
-    """After an overflow, no `StepBegins` follows."""
+    """`GradScaler.step` was called. After an overflow, no `StepBegins` follows."""
 
 
-@dataclass(slots=True)
-class ScalerStepEnds:
+class ScalerStepEnds(NamedTuple):
     parameters: list["Tensor"]
 
 
-@dataclass(slots=True)
 class ScalerUpdated:
     """`GradScaler.update` has run."""
 
 
-@dataclass(slots=True)
-class ScalerFailed:
+class ScalerFailed(NamedTuple):
     error: Exception
 
 
-@dataclass(slots=True)
-class SchedulerStepped:
+class SchedulerStepped(NamedTuple):
     scheduler: Any
 
 
-@dataclass(slots=True)
-class BatchNormRan:
-    """In a mode in which it uses the batch's statistics."""
+class BatchNormRan(NamedTuple):
+    """A BatchNorm layer is about to use the batch's statistics."""
 
     layer: "nn.Module"
     samples: int
 
 
-@dataclass(slots=True)
-class ChangedInPlace:
+class ChangedInPlace(NamedTuple):
     """The user's own code is about to call an in-place method."""
 
     tensor: "Tensor"
@@ -127,8 +108,7 @@ class ChangedInPlace:
     line: int
 
 
-@dataclass(slots=True)
-class GradUsed:
+class GradUsed(NamedTuple):
     """Code outside torch is about to read or to set a Parameter's `.grad`."""
 
     parameter: "Tensor"
@@ -137,83 +117,77 @@ class GradUsed:
     line: int
 
 
-@dataclass(slots=True)
 class LoaderBegins:
     """A DataLoader begins an epoch."""
 
 
-@dataclass(slots=True)
-class DdpForwardBegins:
+class DdpForwardBegins(NamedTuple):
     will_synchronize: bool
 
 
-@dataclass(slots=True)
 class NoSyncUsed:
     """DDP's `no_sync` was called."""
 
 
-@dataclass(slots=True)
-class WeightWidened:
+class WeightWidened(NamedTuple):
     """`verify` has made a weight float32, whose `.grad` the program keeps in the half precision `dtype`."""
 
     weight: "Tensor"
     dtype: str
 
 
-@dataclass(slots=True)
-class StaleCastsUsed:
+class StaleCastsUsed(NamedTuple):
     """If `verify` had left autocast on, this forward pass would have used old copies of this many weights."""
 
     weights: int
 
 
-@dataclass(slots=True)
 class ExactWindowBegins:
     """The backward passes from here to `ExactWindowEnds` add up to the big batch's, however they look."""
 
 
-@dataclass(slots=True)
 class ExactWindowEnds:
     """The window that `ExactWindowBegins` announced is over."""
 
 
 Handlers = Mapping[type, Callable[[Any], None]]
-_listeners: list[Handlers] = []
+_subscribers: list[Handlers] = []
 
 
 @contextmanager
 def subscribed(handlers: Handlers) -> Iterator[None]:
     """Call `handlers[type(event)]` for each event in the block. What a handler raises reaches the loop."""
-    _listeners.append(handlers)
+    _subscribers.append(handlers)
     try:
         yield
     finally:
-        _listeners[:] = [other for other in _listeners if other is not handlers]
+        _subscribers[:] = [other for other in _subscribers if other is not handlers]
 
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """What happens in the block is no part of the loop, and nobody hears of it."""
-    listeners, _listeners[:] = _listeners[:], []
+    """Emit no event during the block, whose work is no part of the loop."""
+    subscribers, _subscribers[:] = _subscribers[:], []
     try:
         yield
     finally:
-        _listeners[:] = listeners
+        _subscribers[:] = subscribers
 
 
 def has_subscribers() -> bool:
-    return bool(_listeners)
+    return bool(_subscribers)
 
 
 def emit(event: object) -> None:
     """Pass the event to each subscriber, in the order in which they subscribed."""
-    for handlers in tuple(_listeners):  # a copy, because a handler may end a subscription
+    for handlers in tuple(_subscribers):  # a copy, because a handler may end a subscription
         if handler := handlers.get(type(event)):
             handler(event)
 
 
 @contextmanager
 def exact_window() -> Iterator[None]:
+    """Say that the backward passes in the block add up to the big batch's."""
     emit(ExactWindowBegins())
     try:
         yield

@@ -1,4 +1,4 @@
-"""Announce torch's calls as events, through its hooks where it has them and thin wrappers where it hasn't.
+"""Emit torch's calls as events, through its hooks where it has them and thin wrappers where it hasn't.
 
 A wrapper calls the original exactly once, with the same arguments.
 """
@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from types import ModuleType
 from typing import Any
 
@@ -42,7 +42,7 @@ _users = 0
 
 @contextmanager
 def hooks_installed() -> Iterator[None]:
-    """Announce torch's calls during the block. Blocks may overlap: torch is restored when the last one ends."""
+    """Emit torch's calls as events during the block. Blocks may overlap: torch is restored when the last one ends."""
     global _users
     try:
         with _lock:
@@ -73,8 +73,8 @@ def _install() -> None:
     for kind in _with_subclasses(lr_scheduler.LRScheduler):
         schedulers.follow(kind)
     _set(lr_scheduler.LRScheduler, "__init_subclass__", classmethod(schedulers.subclass_made))
-    _wrap(DataLoader, "__iter__", _loader_begins)
-    _wrap(DistributedDataParallel, "no_sync", _no_sync)
+    _wrap(DataLoader, "__iter__", functools.partial(_emit_first, events.LoaderBegins()))
+    _wrap(DistributedDataParallel, "no_sync", functools.partial(_emit_first, events.NoSyncUsed()))
     _wrap(DistributedDataParallel, "forward", _ddp_forward)
     _installed.enter_context(wrapped(warnings, "_showwarnmsg", _show_at_the_callers_line))
     for name in IN_PLACE:
@@ -88,7 +88,7 @@ def _set(owner: Any, name: str, value: Any) -> None:
 
 
 def _wrap(owner: Any, name: str, around: Callable[..., Any], traceable: bool = True) -> None:
-    """A `traceable` call that torch.compile takes into a graph goes unheard, rather than break the graph."""
+    """Wrap `owner.name`. A `traceable` call that torch.compile takes into a graph emits nothing, and breaks none."""
     original = getattr(owner, name)
 
     @not_compiled
@@ -117,7 +117,7 @@ def _engine(original: Any, roots: Any, seeds: Any, retained: bool, *args: Any, *
 
 
 class _Steps(threading.local):
-    """Announces an optimizer's step once, even if it is a subclass that calls `super().step()`."""
+    """Emits an optimizer's step once, even if it is a subclass that calls `super().step()`."""
 
     def __init__(self) -> None:
         self._under_way: list[int] = []
@@ -169,7 +169,7 @@ def _clip_by_value(original: Any, parameters: Any, clip_value: Any, *args: Any, 
 
 
 def _listed(parameters: Any) -> list[Tensor]:
-    """A generator can be read only once."""
+    """Return the parameters as a list, because a generator can be read only once."""
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
@@ -209,14 +209,9 @@ def _update(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> Non
     emit(events.ScalerUpdated())
 
 
-def _loader_begins(original: Any, loader: Any) -> Any:
-    emit(events.LoaderBegins())
-    return original(loader)
-
-
-def _no_sync(original: Any, model: Any) -> Any:
-    emit(events.NoSyncUsed())
-    return original(model)
+def _emit_first(event: object, original: Any, owner: Any) -> Any:
+    emit(event)
+    return original(owner)
 
 
 def _ddp_forward(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -226,7 +221,7 @@ def _ddp_forward(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any
 
 
 def _show_at_the_callers_line(original: Any, warning: warnings.WarningMessage) -> None:
-    """A warning is placed a fixed number of frames up, which may now be in a wrapper."""
+    """Move a warning out of a wrapper. It is placed a fixed number of frames up, and a wrapper adds one."""
     if is_a_wrapper(warning.filename):
         stack = dropwhile(
             lambda frame: frame.f_code.co_filename != warning.filename or frame.f_lineno != warning.lineno, frames()
@@ -237,7 +232,7 @@ def _show_at_the_callers_line(original: Any, warning: warnings.WarningMessage) -
 
 
 class _Schedulers(threading.local):
-    """Not emitted: the step that a constructor takes, a scheduler's steps of its parts, and `step(epoch)`."""
+    """Emits a scheduler's steps, but not its constructor's, those of its parts, or `step(epoch)`."""
 
     depth = 0
 
@@ -263,12 +258,8 @@ class _Schedulers(threading.local):
 
 
 def _called_by_a_scheduler() -> bool:
-    frame: Any = sys._getframe()
-    while frame and is_torch_or_ours(frame.f_code.co_filename):
-        if frame.f_code.co_filename == lr_scheduler.__file__:
-            return True
-        frame = frame.f_back
-    return False
+    files = (frame.f_code.co_filename for frame in frames())
+    return lr_scheduler.__file__ in takewhile(is_torch_or_ours, files)
 
 
 def _with_subclasses(kind: type) -> set[type]:

@@ -1,5 +1,6 @@
 """Find the tensors that the user's variables reach, with the names that a person would use for them."""
 
+import ctypes
 import inspect
 import sys
 import types
@@ -9,12 +10,11 @@ from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from accumlab.trace.places import frames, is_users
 
 MOST_OBJECTS = 100_000  # bounds the time of one search
-FEW = 16  # a dict with more keys is a collection, and not a record whose keys are worth naming
+FEW_KEYS = 16  # a dict with more keys is a collection, and not a record whose keys are worth naming
 BOUNDED = 1000  # a deque with a maxlen up to this is a sliding window, and no leak
 DEPTH = 3  # levels to look into the ends of a long container, as for a list of dicts of tuples
 LONG = 2000  # a longer container is taken for a data set, unless one of its ends has a graph
@@ -23,25 +23,13 @@ _NOTEBOOK = ("In", "Out", "get_ipython", "exit", "quit", "_ih", "_oh", "_dh")
 Named = tuple[str, Any]
 
 
-def reachable(namespace: dict[str, Any] | None = None) -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor under its shortest name. Items of a list are named `name[*]`."""
-    return reached_from(_roots(namespace))
+def reachable(namespace: dict[str, Any] | None = None, kind: type = Tensor) -> Iterator[Named]:
+    """Yield each object of this kind that the user's variables or `namespace` reach, as `reached_from` does."""
+    return reached_from(_roots(namespace), kind)
 
 
-def reached_from(roots: list[Named]) -> Iterator[tuple[str, Tensor]]:
-    return _search(Tensor, roots)
-
-
-def reachable_modules() -> Iterator[tuple[str, nn.Module]]:
-    """Yield the modules that variables reach, without looking inside those modules."""
-    return _search(nn.Module, _roots(None))
-
-
-def reachable_optimizers() -> Iterator[Optimizer]:
-    return (optimizer for _, optimizer in _search(Optimizer, _roots(None)))
-
-
-def _search(kind: type, roots: list[Named]) -> Iterator[Named]:
+def reached_from(roots: list[Named], kind: type = Tensor) -> Iterator[Named]:
+    """Yield each object of this kind under its shortest name, without looking inside it. A list's are `name[*]`."""
     queue = deque(roots)
     seen: dict[int, Any] = {}
     while queue and len(seen) < MOST_OBJECTS:
@@ -59,18 +47,22 @@ def _roots(namespace: dict[str, Any] | None) -> list[Named]:
     for frame in frames():
         if is_users(frame.f_code.co_filename):
             spaces[id(frame.f_globals)] = frame.f_globals
-            if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-                found += locals_of(frame)
+            found += locals_of(frame)
     for space in spaces.values():
         found += [(name, value) for name, value in list(space.items()) if name not in _NOTEBOOK and name[:2] != "__"]
     return found
 
 
-def locals_of(frame: types.FrameType) -> list[Named]:
+def locals_of(frame: types.FrameType, is_traced: bool = False) -> list[Named]:
+    """Return a function's variables. `is_traced` says that this is called from a trace function."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a module's or a cell's are its globals
+        return []
     variables = frame.f_locals
     found = list(variables.items())
     # Before Python 3.13 this is a copy that stays on the frame, and would keep this step's tensors alive.
     if type(variables) is dict and sys.getrefcount(variables) <= 3:
+        if is_traced:  # Python writes the copy back after a trace function, unless that has been done already
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
         variables.clear()
     return found
 
@@ -99,7 +91,7 @@ def _is_paused_in_users_code(generator: Any) -> bool:
 
 def _values(name: str, mapping: dict[Any, Any]) -> Iterator[Named]:
     items = list(dict.items(mapping))
-    few = len(items) <= FEW and all(type(key) is str and not any(map(str.isdigit, key)) for key, _ in items)
+    few = len(items) <= FEW_KEYS and all(type(key) is str and not any(map(str.isdigit, key)) for key, _ in items)
     if _worth_a_look([item for _, item in items]):
         yield from ((f"{name}[{key!r}]" if few else f"{name}[*]", item) for key, item in items)
 
@@ -180,6 +172,6 @@ def _worth_a_look(items: list[Any]) -> bool:
             inner
             for item in ends
             if not issubclass(type(item), (Tensor, *_PLAIN))
-            for _, inner in islice(_inside("", item), FEW)
+            for _, inner in islice(_inside("", item), FEW_KEYS)
         ]
     return False

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import accumlab
 from accumlab.course import step_through
 from accumlab.experiments import models
-from accumlab.player import magic
+from accumlab.player import magic, still
 from accumlab.player.scene import look_at
 
 
@@ -320,6 +320,15 @@ def test_a_large_model_is_folded_by_module_into_boxes_that_do_not_overlap():
     assert states == [None, "alive", "freed", "freed", "gone"]
     assert look_at(blocks, 1)["details"][-1].startswith("largest: model.blocks.0")
     assert look_at(blocks, 1)["bytes"] == sum(look_at(part, 1)["bytes"] for part in blocks["parts"]) > 0
+
+
+@pytest.mark.parametrize("length", [4, 6])
+def test_a_still_keeps_the_leaf_in_view_and_its_boxes_clear_of_the_stacks(length, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(still, "_draw_box", lambda axes, box, look, x, *_: drawn.append((box["title"], x)))
+    still.still(step_through(running_total, [1.0] * length).scene)
+    assert [x for title, x in drawn if title == "w"] == [still.MARGIN] * 2
+    assert max(x for _, x in drawn) + still.WIDTH < still.GRAPH - 20
 
 
 def test_bad_input():

@@ -48,7 +48,7 @@ def _has(given: object, key: Tensor) -> bool:
 
 
 def listed(numbers: Sequence[int], noun: str) -> str:
-    """`micro-batch 2`, or `micro-batches 1, 2, 3`."""
+    """Return a phrase such as `micro-batch 2`, or `micro-batches 1, 2, 3`."""
     return f"{plural(len(numbers), noun).partition(' ')[2]} {format_numbers(numbers, 12)}"
 
 
@@ -82,7 +82,7 @@ def why_empty(window: Window) -> str:
 
 
 def why_lost(window: Window) -> str:
-    """The clears that came between a window's backward passes."""
+    """Name the clears that came between a window's backward passes."""
     clears = [change.after for change in window.changes if change.is_clear and 0 < change.after < window.backwards]
     if not clears:
         return ""
@@ -119,7 +119,7 @@ def _repeated(window: Window, target: Target, found: Sequence[float]) -> str:
 
 
 def _changed(window: Window, target: Target, found: Sequence[float]) -> str:
-    """The losses got the right weights, and `.grad` was altered afterwards."""
+    """Name the change to `.grad`, if the losses had got the right weights before it."""
     given = [sum(call.weight for call in own) for own in target.calls(window)]
     if close(given, target.weights):
         return why_altered(window)
@@ -150,7 +150,7 @@ def _pattern(found: Sequence[float], right: Sequence[float]) -> str:
 
 
 def why_scaled(got: Tensor | Sequence[float], right: Tensor | Sequence[float]) -> str:
-    """If one is a multiple of the other."""
+    """Say how much too large or too small a gradient is, if its direction is right."""
     ratio = float(sum(a * b for a, b in zip(got, right, strict=True)) / sum(b * b for b in right))
     if ratio <= 0 or not close(got, [ratio * float(value) for value in right]):
         return ""
@@ -185,7 +185,7 @@ def require_steps(seen: AnswerLog, wanted: int, given: str) -> None:
 
 
 def require_clipped(window: Window, target: Target, max_norm: float) -> None:
-    """For a `max_norm` below the gradient's norm. Check the scale first, with no clip to hide it."""
+    """Require the target, clipped to a `max_norm` below its norm. Check its scale first, with no clip to hide it."""
     gradient, whole = window.gradient, target.gradient
     if close(gradient, whole * max_norm / whole.norm(), 1e-4):  # clipping adds 1e-6 to the norm
         return

@@ -75,7 +75,7 @@ class Window:
 
 
 class AnswerLog:
-    """Make it, and `run` the answer. `steps` has a window for each step, and `rest` what came after."""
+    """What an answer did, once `run` has called it. `steps` has a window for each step, and `rest` what came after."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         self.untouched = copy.deepcopy(model)
@@ -104,7 +104,7 @@ class AnswerLog:
         return result
 
     def loss(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """The function to hand to the answer in place of `function`."""
+        """Return the function to hand to the answer in place of `function`."""
 
         def watched(*args: Any, **kwargs: Any) -> Tensor:
             arguments = (*args, *kwargs.values())
@@ -118,7 +118,7 @@ class AnswerLog:
         return watched
 
     def model_at(self, step: int) -> nn.Module:
-        """A copy of the model, with no hooks, as it was just before that step."""
+        """Return a copy of the model, with no hooks, as it was just before that step."""
         model = copy.deepcopy(self.untouched)
         nn.utils.vector_to_parameters(self.weights[step], model.parameters())
         return model

@@ -15,7 +15,7 @@ from accumlab.trace.log import Backward, Event, Step
 from accumlab.trace.params import ParamState
 from accumlab.trace.places import Site
 from accumlab.trace.probes import LiveBackward, Probe
-from accumlab.trace.variables import reachable, reachable_modules
+from accumlab.trace.variables import reachable
 
 SAMPLE = 256  # this many elements of a tensor stand for it, which is enough to see how it moves
 MOST_COPIES = 256  # tensors of a weight's shape to look at; a replay buffer may hold thousands
@@ -131,7 +131,7 @@ class Buffers(MidWindowProbe):
 def _buffers(trained: set[int]) -> dict[str, Tensor]:
     """Sample the trained models' buffers. BatchNorm has a rule of its own, and whole numbers are only counters."""
     found = {}
-    for name, model in reachable_modules():
+    for name, model in reachable(kind=nn.Module):
         if not trained.isdisjoint(map(id, nn.Module.parameters(model))):
             for path, module in nn.Module.named_modules(model, prefix=name):
                 own = () if isinstance(module, BatchNorm) else nn.Module.named_buffers(module, path, recurse=False)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.fx.traceback
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from accumlab._nodes import is_leaf, op_of, parents_of, walk
 from accumlab._patching import replaced, wrapped
@@ -34,7 +35,7 @@ from accumlab.trace.grads import GradTracker
 from accumlab.trace.params import LastStep
 from accumlab.trace.places import Place, Site, current_site
 from accumlab.trace.probes import LiveBackward, Probe
-from accumlab.trace.variables import reachable, reachable_optimizers
+from accumlab.trace.variables import reachable
 
 NOTED_STEPS, NOTED_NODES = 4, 20_000  # noting a line slows every operation, so it ends after either of these
 
@@ -106,7 +107,7 @@ def noting_origins() -> Iterator[None]:
         yield
 
 
-class Earlier(NamedTuple):
+class EarlierCall(NamedTuple):
     """A backward call that has ended."""
 
     place: Place
@@ -165,7 +166,7 @@ class SharedTensor:
         own = [place for place in origin if place not in self.site] or [origin[0]]
         return f"{what} that {op_of(self.node)} made at {own[0]}" + f" (called from {own[-1]})" * (own[-1] != own[0])
 
-    def cure(self, earlier: Earlier | None, has_stepped: bool) -> str:
+    def cure(self, earlier: EarlierCall | None, has_stepped: bool) -> str:
         """Return the fix. `earlier` is the backward call that went through this tensor before, if one did.
 
         `detach()` ends the error every time, and often ends some training with it. So it is advised only where the
@@ -201,15 +202,15 @@ class SharedTensor:
         return f"if {name} should follow the weights, {again}. {fixed}"
 
     def _is_untrained(self, behind: list[Tensor]) -> bool:
-        held = {id(weight) for optimizer in reachable_optimizers() for weight in parameters_of(optimizer)}
+        held = {id(weight) for _, optimizer in reachable(kind=Optimizer) for weight in parameters_of(optimizer)}
         held |= {id(param.tensor()) for param in self.tracker.params if param.optimizers}
         return bool(held) and all(isinstance(leaf, nn.Parameter) and id(leaf) not in held for leaf in behind)
 
-    def _was_stepped(self, behind: list[Tensor], earlier: Earlier) -> bool:
+    def _was_stepped(self, behind: list[Tensor], earlier: EarlierCall) -> bool:
         params = filter(None, map(self.tracker.known, behind))
         return any(param.last_step and param.last_step.moment >= earlier.moment for param in params)
 
-    def _was_the_loss(self, earlier: Earlier) -> bool:
+    def _was_the_loss(self, earlier: EarlierCall) -> bool:
         """Return whether the earlier call began at this tensor, or only scaled it first."""
         rest = set(earlier.numbers).difference(map(sequence_number, walk([self.node])))
         return output_shape(self.node) == () and len(rest) <= MOST_SCALINGS
@@ -245,8 +246,8 @@ class ErrorExplainer(Probe[Log]):
 
     def __init__(self, log: Log, tracker: GradTracker) -> None:
         super().__init__(log, tracker)
-        self._freeings: deque[Earlier] = deque(maxlen=MOST_FREEINGS)
-        self._latest: Earlier | None = None
+        self._freeings: deque[EarlierCall] = deque(maxlen=MOST_FREEINGS)
+        self._latest: EarlierCall | None = None
         # By address: when, how and where it was last changed.
         self._changes: OrderedDict[int, tuple[int, str, str, int]] = OrderedDict()
 
@@ -255,7 +256,7 @@ class ErrorExplainer(Probe[Log]):
 
     def backward_ends(self, run: LiveBackward, site: Site, event: events.BackwardEnds) -> None:
         if (error := event.error) is None:
-            self._latest = Earlier(site[0], self.log.steps, next_sequence_number(), run.numbers)
+            self._latest = EarlierCall(site[0], self.log.steps, next_sequence_number(), run.numbers)
             if not event.retained:
                 self._freeings.append(self._latest)
         elif "backward through the graph a second time" in str(error):

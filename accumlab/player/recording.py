@@ -13,10 +13,9 @@ from accumlab._text import plural
 from accumlab._torch_private import dispatch_depth, in_backward
 from accumlab.graph.structure import mark_of
 from accumlab.memory import MemoryTrace, track_memory
-from accumlab.player.backward_hooks import BackwardHooks
 from accumlab.player.captions import caption, show_values
 from accumlab.player.frames import BackwardWalk, Effects, Frame, Position, Recording
-from accumlab.player.graphs import Graphs, Modules
+from accumlab.player.graphs import BackwardHooks, Graphs, Modules
 from accumlab.player.leaves import Leaves
 from accumlab.player.source import Source, Statement
 from accumlab.player.tracing import RESULT, Tracer
@@ -33,6 +32,8 @@ MOST_LOOKS = 100_000  # at a node, over all frames: a few seconds' worth
 
 
 class FrameRecorder(Probe[LoopLog]):
+    """The player's probe. It also listens to the tracer, which says when each line begins and ends."""
+
     def __init__(self, source: Source, most_frames: int = MOST_FRAMES) -> None:
         if not isinstance(most_frames, int) or most_frames < 1:
             raise ValueError(f"frames={most_frames!r} is not possible; pass a whole number, 1 or more")

@@ -39,6 +39,8 @@ SAME_FACTOR = 0.01  # norms that changed by one ratio within this share were res
 
 
 class GradTracker:
+    """Keeps a `ParamState` for each leaf. The recorder tells it of the known calls, and it measures the rest."""
+
     def __init__(self, log: LoopLog) -> None:
         self.log = log
         self._measure = measure_in_full if log.is_detailed else measure_samples

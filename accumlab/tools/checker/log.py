@@ -49,6 +49,8 @@ class Crash(Event):
 
 
 class Log(LoopLog):
+    """All that the rules may read."""
+
     def __init__(self) -> None:
         super().__init__()
         self.moving_average: tuple[str, Event] | None = None  # an average of the weights that moves inside a window

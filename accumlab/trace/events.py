@@ -3,7 +3,7 @@
 `hooks.hooks_installed` emits torch's calls, and `exact` its own. An event holds live objects: don't keep one.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -150,7 +150,7 @@ class ExactWindowEnds:
     """The window that `ExactWindowBegins` announced is over."""
 
 
-Handlers = Mapping[type, Callable[[Any], None]]
+Handlers = dict[type, Callable[[Any], None]]
 _subscribers: list[Handlers] = []
 
 

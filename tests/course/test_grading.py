@@ -167,6 +167,7 @@ WRONG = [
     ("05-validate", ITEM_AT_THE_END, "a graph in 5 of 5", "5 of those graphs were alive at once"),
     ("05-validate", {"torch.no_grad()": "torch.enable_grad()"}, "a graph in 5 of 5", "Autograd was on."),
     ("05-validate", {" / len(loader)": ""}, "", "their sum"),
+    ("05-validate", {"model.eval()": "model.requires_grad_(False)"}, "requires_grad=False", NO_CAUSE),
     ("06-freeze", STARTER, "9 in train mode", "later back in train mode"),
     ("06-freeze", {"layer.eval()": "layer.eval"}, "9 in train mode", NO_CAUSE),
     ("06-freeze", FROZEN_TOO_EARLY, "9 in train mode", NO_CAUSE),

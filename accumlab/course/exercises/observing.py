@@ -166,7 +166,9 @@ class AnswerLog:
                 window.inherited |= bool(old and not window.backwards)
                 window.retained |= event.retained
                 window.backwards += 1
-        self._clock, window.gradient = log.clock, gradient_of(nn.ParameterList(self._parameters))
+        self._clock = log.clock
+        if any(parameter.requires_grad for parameter in self._parameters):  # an answer may have frozen the model
+            window.gradient = gradient_of(nn.ParameterList(self._parameters))
 
     def _step_begins(self) -> None:
         self.weights.append(nn.utils.parameters_to_vector(self._parameters).detach().clone())

@@ -27,7 +27,7 @@ def plot_comparison(result: Comparison, title: str | None) -> Picture:
         return Bar(row.scheme, _exponent(row.error, floor) - floor, format_error(row.error), palette[row.scheme])
 
     errors = list(map(error_bar, rows))
-    panes = [bar_pane("gradient error", errors, f"grey area: only {_tolerated(result)}", least=-0.8 * floor)]
+    panes = [bar_pane("gradient error", errors, f"grey area: only {_tolerated(result)}", least=-floor)]
     for name, field, say in (("peak memory", "peak_bytes", format_bytes), ("time", "seconds", format_seconds)):
         amounts = [(row.scheme, getattr(row, field) or 0) for row in rows]
         if any(amount for _, amount in amounts):

@@ -66,7 +66,7 @@ def grade(exercise: str, answer: Any) -> Grade:
     Details: That is x.grad after one backward, and .grad adds up.
     """
     if exercise not in EXERCISES:
-        raise ValueError(f"unknown exercise {exercise!r}; choose from {', '.join(EXERCISES)}")
+        raise ValueError(f"unknown exercise {exercise!r}; choose from {', '.join(sorted(EXERCISES))}")
     if answer is None:
         return Grade("untouched", "Replace None with your answer, and run this cell again.")
     try:

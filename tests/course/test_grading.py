@@ -301,7 +301,7 @@ def test_the_lessons_own_no_sync_loop_is_right():
 
 
 def test_ranks_that_wait_for_each_other_are_stopped(monkeypatch):
-    monkeypatch.setattr(ranks, "PATIENCE", 1)
+    monkeypatch.setattr(ranks, "TIMEOUT", 1)
     grade = graded("08-no-sync", "def backward_window(ddp, loss_fn, window):\n    dist.get_rank() or dist.barrier()")
     assert (grade.status, grade.expected) == ("wrong", "both ranks to finish")
 

@@ -1,11 +1,16 @@
 """A grader for each exercise. It raises `Wrong`, or returns a line on what the right answer achieved."""
 
-from importlib import import_module
+from accumlab.course.exercises import (
+    accumulating,
+    coupled,
+    engine,
+    graphs,
+    language_models,
+    noise,
+    puzzles,
+    ranks,
+    training_loops,
+)  # fmt: skip
 
-from accumlab.course.exercises.tools import Check
-
-_MODULES = ["graphs", "adding_up", "scaling", "memory", "leaks", "batchnorm", "precision", "ranks", "coupled"]
-_MODULES += ["checking", "noise", "tokens", "long_runs", "preferences", "engine", "puzzles"]
-EXERCISES: dict[str, Check] = {
-    name: check for module in _MODULES for name, check in import_module(f"{__name__}.{module}").EXERCISES.items()
-}
+_MODULES = (accumulating, graphs, coupled, training_loops, ranks, noise, language_models, engine, puzzles)
+EXERCISES = {name: check for module in _MODULES for name, check in module.EXERCISES.items()}

@@ -22,9 +22,9 @@ from accumlab._text import shorten
 from accumlab.course.exercises.tools import TOLERANCE, Check, Wrong, describe
 
 PROGRAMS = 600  # for each step; the tests' rarest fault shows in several of them
-LONGEST = 14  # lines between a program's leaves and its ending: room for two graphs that share a part
+MOST_LINES = 14  # lines between a program's leaves and its ending: room for two graphs that share a part
 SHORTENED = 12  # failing programs are shortened, since one alone may get stuck above the shortest
-ROUNDING = 1e-9  # tanh's derivative can be all rounding, so numbers near 0 need an absolute tolerance
+ABSOLUTE_TOLERANCE = 1e-9  # for numbers near 0, since tanh's derivative can be all rounding
 FREEING = 3  # the step that brings the first error, and the check on memory
 
 Program = tuple[str, ...]
@@ -43,7 +43,7 @@ _LINES = {
 }
 
 
-class State(NamedTuple):
+class LineResult(NamedTuple):
     """What PyTorch did at one line."""
 
     error: str
@@ -51,7 +51,7 @@ class State(NamedTuple):
     released: list[str]  # the deleted variables whose numbers left memory at this line
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     program: Program  # up to the line where the two differ
     expected: str
     got: str
@@ -59,7 +59,7 @@ class Difference(NamedTuple):
 
 def _random_program(step: int, rng: random.Random) -> Program:
     templates = [line for number in range(1, step + 1) for line in _LINES[number]]
-    drawn = rng.choices(templates, k=rng.randint(1, LONGEST))
+    drawn = rng.choices(templates, k=rng.randint(1, MOST_LINES))
     ending = rng.choices([_BACKWARD, _RETAIN], k=rng.randint(0, 3)) if step >= FREEING else [_BACKWARD]
     requires_grad: dict[str, bool] = {}
     program = []
@@ -95,11 +95,11 @@ def _compiled(line: str) -> CodeType:
 
 
 @functools.cache
-def _on_pytorch(program: Program) -> list[State]:
+def _on_pytorch(program: Program) -> list[LineResult]:
     """Return the state after each line, up to the first error, or the first line that the lesson doesn't cover."""
     scope: dict[str, Any] = {"Value": functools.partial(torch.tensor, dtype=torch.float64, device="cpu")}
     storages = {}
-    states: list[State] = []
+    states: list[LineResult] = []
     for line in program:
         try:
             if line.startswith("del "):
@@ -108,10 +108,10 @@ def _on_pytorch(program: Program) -> list[State]:
                 break
             exec(_compiled(line), scope)
         except (RuntimeError, NameError, KeyError) as error:
-            return states + [State(words, [], []) for words in _words_in(error)]
+            return states + [LineResult(words, [], []) for words in _words_in(error)]
         released = [name for name, storage in storages.items() if storage.expired()]
         storages = {name: storage for name, storage in storages.items() if name not in released}
-        states.append(State("", list(_attributes(scope)), released))
+        states.append(LineResult("", list(_attributes(scope)), released))
     return states
 
 
@@ -134,13 +134,13 @@ def _both_errors_apply(program: Program) -> bool:
     return bool(_on_pytorch(unchanged)[-1].error and _on_pytorch(retained)[-1].error)
 
 
-def _mismatch(scope: dict[str, Any], state: State) -> tuple[str, str] | None:
+def _mismatch(scope: dict[str, Any], state: LineResult) -> tuple[str, str] | None:
     for name, attribute, right in state.attributes:
         got = getattr(scope[name], attribute)
         if got is right:
             continue
         are_numbers = right is not None and isinstance(got, (float, int))
-        if not are_numbers or not math.isclose(got, right, rel_tol=TOLERANCE, abs_tol=ROUNDING):
+        if not are_numbers or not math.isclose(got, right, rel_tol=TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE):
             return f"{name}.{attribute} is {right}", f"{name}.{attribute} is {describe(got)}"
     return None
 
@@ -154,7 +154,7 @@ def _is_held(deleted: dict[str, Any], name: str) -> bool:
     return sys.getrefcount(deleted[name]) > sys.getrefcount(unheld[0])
 
 
-def _compare(engine: Any, program: Program, step: int) -> Difference | None:
+def _compare(engine: Any, program: Program, step: int) -> Mismatch | None:
     """Run the program on the engine, and return the first difference from PyTorch."""
     # Adding 0 makes a float that nothing else refers to.
     scope: dict[str, Any] = {"Value": lambda data, **options: engine(data + 0.0, **options)}
@@ -171,20 +171,20 @@ def _compare(engine: Any, program: Program, step: int) -> Difference | None:
                 deleted[line[-1]] = scope[line[-1]].data
             exec(_compiled(line), scope)
             if mismatch := _mismatch(scope, state):
-                return Difference(so_far, *mismatch)
+                return Mismatch(so_far, *mismatch)
         except Exception as error:
             if type(error) is NotImplementedError and not error.args:
                 raise
-            return None if _is_right(error, state, so_far) else Difference(so_far, outcome, _describe_error(error))
+            return None if _is_right(error, state, so_far) else Mismatch(so_far, outcome, _describe_error(error))
         if state.error:
-            return Difference(so_far, outcome, "no error")
+            return Mismatch(so_far, outcome, "no error")
         for name in state.released:
             if _is_held(deleted, name):
-                return Difference(so_far, f"nothing keeps {name}'s number in memory", "something still refers to it")
+                return Mismatch(so_far, f"nothing keeps {name}'s number in memory", "something still refers to it")
     return None
 
 
-def _is_right(error: Exception, state: State, program: Program) -> bool:
+def _is_right(error: Exception, state: LineResult, program: Program) -> bool:
     said = _words_in(error)
     if not state.error or not isinstance(error, RuntimeError) or len(said) != 1:
         return False
@@ -207,7 +207,7 @@ def _shorter(program: Program) -> Iterator[Program]:
                 yield before + tuple(re.sub(rf"\b{line[0]}\b", name, later) for later in after)
 
 
-def _shorten(engine: Any, difference: Difference, step: int) -> Difference:
+def _shorten(engine: Any, difference: Mismatch, step: int) -> Mismatch:
     for program in _shorter(difference.program):
         if found := _compare(engine, program, step):
             return _shorten(engine, found, step)

@@ -1,16 +1,26 @@
-"""Lesson 01."""
+"""Lessons 01, 04 and 05: which graphs are alive, and the memory that they take."""
 
+import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accumlab.course.exercises.judging import Target, require_gradient, why_crowded
+from accumlab._text import format_bytes
+from accumlab._training import Batch
+from accumlab.course.exercises import judging, tools
+from accumlab.course.exercises.judging import Target
 from accumlab.course.exercises.observing import AnswerLog
-from accumlab.course.exercises.tools import Check, Wrong, number, own_gradients
+from accumlab.course.exercises.tools import Check, Wrong
+from accumlab.experiments import models
+from accumlab.experiments.gradients import gradient_error
+from accumlab.experiments.tasks import class_loss, pixel_loss
+from accumlab.memory import track_memory
 
-SIZES = (4, 3, 1)
+BATCH_SIZES = (4, 3, 1)
+BUDGET, MOST_PASSES = 3e6, 12  # bytes and forward passes, as lesson 04 asks
+SEQUENCES = 3
 
 
 def _sample_loss(output: Tensor, mask: Tensor) -> Tensor:
@@ -22,11 +32,11 @@ def _one_pass_each_way(answer: Any, size: int) -> AnswerLog:
     images = torch.randn(size, 1, 6, 6, dtype=torch.float64)
     masks = [torch.rand(1, 7 + index, 7 + index, dtype=torch.float64).round() for index in range(size)]
     samples = list(zip(images, masks, strict=True))
-    parts = own_gradients(model, samples, lambda model, sample: _sample_loss(model(sample[0][None])[0], sample[1]))
+    parts = tools.own_gradients(model, samples, lambda net, pair: _sample_loss(net(pair[0][None])[0], pair[1]))
     seen = AnswerLog(model)
     seen.run(answer, model, images, list(masks), seen.loss(_sample_loss))
     window = seen.rest
-    require_gradient(window, Target(parts, [1 / size] * size, masks, "sample"))
+    judging.require_gradient(window, Target(parts, [1 / size] * size, masks, "sample"))
     if len(window.forwards) != 1:
         raise Wrong("1 forward pass through the model", f"{len(window.forwards)}, though the gradient is right")
     if (walks := window.forwards[0].walks) > 1:
@@ -35,25 +45,158 @@ def _one_pass_each_way(answer: Any, size: int) -> AnswerLog:
 
 
 def one_backward(answer: Any) -> str:
-    for size in SIZES:
+    for size in BATCH_SIZES:
         _one_pass_each_way(answer, size)
     return "One forward pass, one backward pass, and the mean's gradient."
 
 
 def cut_at_output(answer: Any) -> str:
-    for size in SIZES:
+    for size in BATCH_SIZES:
         seen = _one_pass_each_way(answer, size)
         if sum(call.has_graph for call in seen.rest.losses) < size:
             raise Wrong(f"a call of sample_loss for each of the {size} samples", len(seen.rest.losses))
         if (crowd := seen.most_losses).graphs > 1:
-            raise Wrong("one loss's graph alive at a time", f"{crowd.graphs} alive at once", why_crowded(crowd))
+            raise Wrong("one loss's graph alive at a time", f"{crowd.graphs} alive at once", judging.why_crowded(crowd))
     return "One loss's graph at a time, and one pass through the model."
+
+
+def budget(answer: Any) -> str:
+    peak = max(_peak(answer, size) for size in (47, 40, 50, 43))
+    return f"The big batch's gradient, with a peak of {format_bytes(peak)}."
+
+
+def _peak(answer: Any, size: int) -> int:
+    model, images = models.segmenter().double(), torch.randn(size, 1, 32, 32, dtype=torch.float64)
+    masks = (images > 1).double()
+    (right,) = tools.own_gradients(model, [(images, masks)], pixel_loss)
+    seen = AnswerLog(model)
+    with track_memory() as trace:
+        seen.run(answer, model, seen.loss(pixel_loss), images, masks)
+    if not tools.close(seen.rest.gradient, right):
+        _explain_gradient(seen, images, right)
+    if trace.peak_bytes > BUDGET:
+        raise Wrong(f"a peak within {format_bytes(BUDGET)}", format_bytes(trace.peak_bytes), _why_full(seen))
+    if (passes := len(seen.rest.forwards)) > MOST_PASSES:
+        raise Wrong(f"at most {MOST_PASSES} forward passes for {size} images", passes)
+    return trace.peak_bytes
+
+
+def _explain_gradient(seen: AnswerLog, images: Tensor, right: Tensor) -> None:
+    """The answer chose its own micro-batches, so they are read from its calls of the loss."""
+    window, expected = seen.rest, f"the gradient of all {len(images)} images"
+    if not window.gradient.any():
+        raise Wrong(expected, "no gradient", judging.why_empty(window))
+    chosen = [call.given[1] for call in window.losses]
+    sizes = [len(batch[0]) for batch in chosen]
+    if chosen and sum(sizes) == len(images) and torch.equal(torch.cat([batch[0] for batch in chosen]), images):
+        parts = tools.own_gradients(seen.untouched, chosen, pixel_loss)
+        keys = [batch[0] for batch in chosen]
+        judging.require_gradient(window, Target(parts, tools.shares(sizes), keys, where=f" of sizes {sizes}"))
+    samples = sum(call.size for call in window.forwards)
+    cause = f"Only {samples} images went through the model." if samples < len(images) else ""
+    error = gradient_error(window.gradient, right)
+    raise Wrong(expected, f"an error of {error:.2g}", cause or judging.why_scaled(window.gradient, right))
+
+
+def _why_full(seen: AnswerLog) -> str:
+    crowd = seen.most_forwards
+    if crowd.graphs > 1:
+        return f"{crowd.graphs} graphs were alive at once. {judging.why_crowded(crowd)}"
+    largest = f"The largest forward pass took {max((call.size for call in seen.rest.forwards), default=0)} images."
+    kept = " Backward freed none of the saved tensors on its way, which is what retain_graph=True does."
+    return largest + kept * seen.rest.retained
+
+
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(1, 5, batch_first=True), nn.Linear(5, 1)
+        self.states: list[tuple[Tensor, Tensor]] = []  # given and returned, with h and c stacked
+
+    def forward(self, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        output, after = self.lstm(x, state)
+        returned = torch.stack(after).detach()
+        self.states.append((torch.stack(tuple(state)).detach() if state is not None else returned * 0, returned))
+        return self.head(output), after
+
+
+def _chunk_loss(model: nn.Module, chunk: Batch) -> Tensor:
+    x, y, state = chunk
+    return F.mse_loss(model(x, state)[0], y)
+
+
+def truncate(answer: Any) -> str:
+    for length in (4, 6):
+        model = _Recurrent().double()
+        chunks = [tuple(torch.randn(2, SEQUENCES, 7, 1, dtype=torch.float64)) for _ in range(length)]
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        seen = AnswerLog(model, optimizer)
+        seen.run(answer, model, optimizer, list(chunks))
+        judging.require_steps(seen, length, f"{length} chunks")
+        if len(model.states) == length:  # with more passes, which one feeds which is not known
+            _require_carried(model.states)
+        _require_own_gradients(seen, chunks)
+        judging.require_one_graph(seen, SEQUENCES, "chunk")
+    return "The state's values go on, and its graph doesn't."
+
+
+def _require_carried(states: list[tuple[Tensor, Tensor]]) -> None:
+    for chunk in range(1, len(states)):
+        given, returned = states[chunk][0], states[chunk - 1][1]
+        if tools.close(given, returned):
+            continue
+        parts = []
+        for name, now, before in zip("hc", given, returned, strict=True):
+            how = "as it was left" if tools.close(now, before) else "with other values" if now.any() else "all zeros"
+            parts.append(f"{name} {how}")
+        raise Wrong(f"chunk {chunk + 1} to start from the state (h, c) that chunk {chunk} left", " and ".join(parts))
+
+
+def _require_own_gradients(seen: AnswerLog, chunks: list[tuple[Tensor, ...]]) -> None:
+    state = None
+    for step, (x, y) in enumerate(chunks):
+        model = seen.model_at(step)
+        with torch.no_grad():
+            _, after = copy.deepcopy(model)(x, state)
+        parts = tools.own_gradients(model, [(x, y, state)], _chunk_loss)
+        judging.require_gradient(seen.steps[step], Target(parts, [1.0], [x], "chunk", f" at step {step + 1}"))
+        state = after
+
+
+def validate(answer: Any) -> str:
+    modes: list[bool] = []
+    for sizes in ([16] * 5, [8] * 7 + [3]):
+        model, loader = tools.classifier(), tools.batches(sizes)
+        losses = torch.stack([class_loss(model, batch).detach() for batch in loader])
+        known = [
+            (losses.sum(), "That is their sum."),
+            (losses[-1], "That is the last batch's loss."),
+            (losses @ torch.tensor(sizes).double() / sum(sizes), "That is the mean over samples, not over batches."),
+        ]
+        seen = AnswerLog(model)
+        model.register_forward_pre_hook(lambda model, _: modes.append(model.training))
+        got = seen.run(answer, model, seen.loss(class_loss), loader)
+        _require_no_graph(seen)
+        tools.require_number(got, losses.mean(), f"batches of sizes {sizes}", known)
+        if not all(parameter.requires_grad for parameter in model.parameters()):
+            raise Wrong("a model that can go on training", "parameters left with requires_grad=False")
+        if not torch.is_grad_enabled():
+            raise Wrong("training to be able to go on", "autograd left switched off")
+    remark = " The model ran in train mode: with dropout or BatchNorm, it would need model.eval()."
+    return "No graph is built, so there is none to leak." + remark * any(modes)
+
+
+def _require_no_graph(seen: AnswerLog) -> None:
+    forwards, most = seen.rest.forwards, seen.most_forwards.graphs
+    if built := sum(call.has_graph for call in forwards):
+        cause = f"Autograd was on, and {most} of those graphs were alive at once." if most > 1 else "Autograd was on."
+        raise Wrong("no graph to be built", f"a graph in {built} of {len(forwards)} forward passes", cause)
 
 
 EXERCISES: dict[str, Check] = {
     "01-one-backward": one_backward,
     "01-cut": cut_at_output,
-    "01-silent": number(
+    "01-silent": tools.number(
         6,
         "Each backward adds 2, and since additions save no tensors there is nothing to free and nothing to raise.",
         {
@@ -62,4 +205,17 @@ EXERCISES: dict[str, Check] = {
             0: "No error here: does an addition need to save a tensor?",
         },
     ),
+    "04-budget": budget,
+    "04-largest": tools.number(
+        16,
+        "16 GB go to weights, gradients and Adam's two moments, which leaves 8 GB for the samples.",
+        {
+            48: "That many leave no room for the model itself.",
+            40: "That many leave 4 GB: room for the weights, and none for their gradients or Adam's state.",
+            32: "That many leave 8 GB: room for weights and gradients. Adam keeps two more numbers for each.",
+            24: "That many leave 12 GB: room for three numbers a parameter. With Adam there are four.",
+        },
+    ),
+    "05-truncate": truncate,
+    "05-validate": validate,
 }

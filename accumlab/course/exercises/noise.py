@@ -5,25 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accumlab.course.exercises.tools import (
-    Check,
-    Wrong,
-    as_number,
-    batches,
-    classifier,
-    close,
-    describe,
-    number,
-    own_gradients,
-)
+from accumlab.course.exercises import tools
+from accumlab.course.exercises.tools import Check, Wrong
 
 WINDOWS = 2000  # enough to bring the average of a fair estimate within about 1%
-MARGIN = 0.05
+MARGIN = 0.05  # several times that
 
 
 def signal_and_noise(answer: Any) -> str:
     """Any estimate passes that is right on average. The truth comes from every sample's own gradient."""
-    each = torch.stack(own_gradients(classifier(), batches([1] * 24)))
+    each = torch.stack(tools.own_gradients(tools.classifier(), tools.batches([1] * 24)))
     truth = {"signal": each.mean(0).square().sum().item(), "noise": each.var(0, correction=0).sum().item()}
     # Last come all windows of two samples. Their signal is often negative, which shows up an answer that cuts it off.
     every_pair = torch.cartesian_prod(*[torch.arange(len(each))] * 2)[:, :, None]
@@ -44,38 +35,35 @@ def signal_and_noise(answer: Any) -> str:
 def _pair(returned: Any) -> list[float]:
     is_pair = isinstance(returned, list | tuple) and len(returned) == 2 or getattr(returned, "shape", ()) == (2,)
     if not is_pair:
-        raise Wrong("two numbers to be returned: the signal and the noise", describe(returned))
-    return [as_number(part) for part in returned]
+        raise Wrong("two numbers to be returned: the signal and the noise", tools.describe(returned))
+    return [tools.as_number(part) for part in returned]
 
 
 def _cause(name: str, pairs: Tensor, windows: Tensor, size: int) -> str:
-    """Named only if the answer returned exactly that for every window."""
+    """Return a cause only if it gives exactly what the answer returned, for every window."""
     length = windows.shape[1]
     small, big = windows.square().sum(2).mean(1), windows.mean(1).square().sum(1)
     noise = (small - big) * size * length / (length - 1)
+    signal = big - noise / (size * length)
     known = {
         "signal": [
             (big, "That is the squared norm of the window's gradient, which still has noise in it."),
             (noise, "That is the noise. The signal comes first."),
-            (
-                (big - noise / (size * length)).clamp(min=0),
-                "Negative estimates were cut off, which raises the average.",
-            ),
+            (signal.clamp(min=0), "Negative estimates were cut off, which raises the average."),
         ],
         "noise": [
-            (big - noise / (size * length), "That is the signal. The noise comes second."),
+            (signal, "That is the signal. The noise comes second."),
             (noise / size, "That is the noise in one micro-batch, not in one sample."),
             ((small - big) * size, "That is right only for an endless window: this one's own gradient has noise too."),
             (small - big, "That is the difference of the two squared norms, with nothing done to it."),
         ],
     }
-    got = pairs[:, list(known).index(name)]
-    return next((text for values, text in known[name] if close(got, values)), "")
+    return tools.cause_of(pairs[:, list(known).index(name)], known[name])
 
 
 EXERCISES: dict[str, Check] = {
     "11-noise": signal_and_noise,
-    "11-steps": number(
+    "11-steps": tools.number(
         1250,
         "Eight times the batch saves a little over half of the steps, and takes over three times the samples.",
         {

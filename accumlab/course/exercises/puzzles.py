@@ -23,8 +23,8 @@ from accumlab.memory import track_memory
 
 MICRO_BATCH_SIZE, WINDOW_LENGTH = 16, 4
 SAMPLES = 192  # a first, a middle and a last step; tracking memory makes each further one slow
-TOLERANCE = 1e-5  # several steps add up the rounding of a factor that the learner worked out in float32
-BUDGET = 1.5  # in micro-batches' activations: room for small tensors beside one graph, and none for a second graph
+STEPS_TOLERANCE = 1e-5  # several steps add up the rounding of a factor that the learner worked out in float32
+ACTIVATION_BUDGET = 1.5  # in micro-batches: room for small tensors beside one graph, and none for a second graph
 
 
 def _network(first: nn.Module, width: int, classes: int = 10) -> nn.Module:
@@ -131,7 +131,7 @@ class Puzzle:
         with track_memory() as trace:
             self.loss(model, loader[0])
         changes, history = _run(self.train_big_batch, model, optimizer, loader)
-        return changes, history, round(BUDGET * max(trace.timeline["activations"]))
+        return changes, history, round(ACTIVATION_BUDGET * max(trace.timeline["activations"]))
 
     def check(self, answer: Any) -> str:
         right_changes, history, budget = self._reference
@@ -153,7 +153,7 @@ def _require_changes(changes: list[Tensor], right_changes: list[Tensor]) -> None
     if len(changes) - 1 != steps:
         raise Wrong(plural(steps, "optimizer step"), len(changes) - 1)
     for step, (change, right) in enumerate(zip(changes, right_changes, strict=True), 1):
-        if not close(change, right, TOLERANCE):
+        if not close(change, right, STEPS_TOLERANCE):
             when = f"after step {step}" if step <= steps else "when the loop ends"
             error = f"{100 * gradient_error(change, right):.4g}%"
             raise Wrong(f"the big batch's model {when}", f"a model whose change since the start is off by {error}")
@@ -163,7 +163,7 @@ def _require_history(returned: Any, history: list[float]) -> None:
     if not isinstance(returned, list | tuple) or len(returned) != len(history):
         raise Wrong(f"a list of {len(history)} losses to be returned", f"{describe(returned)}, with the right weights")
     for step, (loss, right) in enumerate(zip(map(as_number, returned), history, strict=True), 1):
-        if not close(loss, right, TOLERANCE):
+        if not close(loss, right, STEPS_TOLERANCE):
             raise Wrong(f"a logged loss of {right:.6g} at step {step}", f"{loss:.6g}, with the right weights")
 
 

@@ -16,7 +16,7 @@ from accumlab.experiments import Workers
 from accumlab.experiments.tasks import class_loss
 
 SIZE = 5  # of a micro-batch
-PATIENCE = 60  # seconds for an answer that takes milliseconds. The ranks' start and other programs' work don't count
+TIMEOUT = 60  # seconds for an answer that takes milliseconds. The ranks' start and other programs' work don't count
 
 
 class _AllReduces(DispatchMode):
@@ -49,7 +49,7 @@ class _Rank:
 
 
 def _start(rank: int, device: torch.device) -> None:
-    """Does the slow imports, before the answer's clock runs."""
+    """Do the slow imports, before the answer's clock runs."""
     DistributedDataParallel(classifier())
 
 
@@ -68,7 +68,7 @@ def _on_a_rank(rank: int, device: torch.device, answer: Any, length: int) -> _Ra
 
 
 def _stop_if_untouched(answer: Any) -> None:
-    """That spares Run All the seconds that the ranks take to start. Only they can tell what any other error means."""
+    """Raise for an untouched answer, to spare Run All the ranks' start. Only they can judge any other error."""
     try:
         answer(None, None, None)
     except NotImplementedError:
@@ -83,9 +83,9 @@ def no_sync(answer: Any) -> str:
         workers.run(_start)
         for length in (4, 3, 1):
             try:
-                first, second = workers.run(_on_a_rank, answer, length, timeout=PATIENCE)
+                first, second = workers.run(_on_a_rank, answer, length, timeout=TIMEOUT)
             except TimeoutError:
-                raise Wrong("both ranks to finish", f"a rank still at work or waiting after {PATIENCE} s") from None
+                raise Wrong("both ranks to finish", f"a rank still at work or waiting after {TIMEOUT} s") from None
             _require_one_exchange(first, second, length)
             if first.crowd.samples > SIZE:
                 got = f"{plural(first.crowd.graphs, 'graph')} alive at once, with {first.crowd.samples} samples"

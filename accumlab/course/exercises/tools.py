@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ def batches(sizes: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
 
 
 def own_gradients(model: nn.Module, window: Sequence[Batch], loss_fn: LossFn = class_loss) -> list[Tensor]:
+    """Return each micro-batch's gradient alone, from a copy of the model."""
     twin, found = copy.deepcopy(model), []
     for batch in window:
         twin.zero_grad()
@@ -55,6 +56,11 @@ def close(got: Any, expected: Any, tolerance: float = TOLERANCE) -> bool:
     return got.numel() == expected.numel() and gradient_error(got, expected) < tolerance
 
 
+def cause_of(got: Any, known: Iterable[tuple[Any, str]]) -> str:
+    """`known` pairs wrong results with their causes. Return the cause of the first that equals `got`, or ""."""
+    return next((cause for result, cause in known if close(got, result)), "")
+
+
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
@@ -64,7 +70,7 @@ def describe(value: Any) -> str:
 
 
 def as_number(value: Any) -> float:
-    """The number that an answer returned."""
+    """Return the number that an answer returned, or raise `Wrong` if it is something else."""
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.item()
     try:
@@ -76,24 +82,23 @@ def as_number(value: Any) -> float:
 
 
 def require_number(got: Any, right: Any, given: str, known: Sequence[tuple[Any, str]] = ()) -> None:
-    """`known` pairs other values with what they are. One is named only if the answer returned exactly that."""
+    """Require the `right` number for the inputs `given`. `known` pairs wrong results with their causes."""
     value = as_number(got)
     if not close(value, right):
-        cause = next((text for other, text in known if close(value, other)), "")
-        raise Wrong(f"{float(right):.6g} for {given}", f"{value:.6g}", cause)
+        raise Wrong(f"{float(right):.6g} for {given}", f"{value:.6g}", cause_of(value, known))
 
 
 def number(right: float, praise: str, known: Mapping[float, str]) -> Check:
-    """An exercise whose answer is a number. A wrong one is told what it is, if it is in `known`, not the right one."""
+    """Return the grader of an exercise whose answer is a number. `known` has the causes of some wrong ones."""
 
     def check(answer: Any) -> str:
         try:
             value = float(answer)
         except (TypeError, ValueError, RuntimeError):
             raise Wrong("a plain number", describe(answer)) from None
-        if math.isclose(value, right, rel_tol=1e-6):
+        if math.isclose(value, right, rel_tol=TOLERANCE):
             return praise
-        cause = next((text for other, text in known.items() if math.isclose(value, other, rel_tol=1e-6)), "")
+        cause = next((text for other, text in known.items() if math.isclose(value, other, rel_tol=TOLERANCE)), "")
         expected = "a larger number" if value < right else "a smaller number" if value > right else "a number"
         raise Wrong(expected, f"{value:g}", cause)
 

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from accumlab._modules import require_model
 from accumlab._nodes import is_leaf
 from accumlab.graph.nodes import Operation, Snapshot, States
-from accumlab.graph.state import read_states
-from accumlab.graph.structure import describe, in_forward_order, mark_of, node_of, shape_of
+from accumlab.graph.reading import describe, in_forward_order, mark_of, node_of, read_states, shape_of
 
 WEIGHT_VIEWS = ("TBackward0", "ToCopyBackward0")  # what Linear and autocast do to a weight before they use it
 

@@ -14,8 +14,7 @@ from accumlab._modules import ModuleLog
 from accumlab._nodes import is_leaf
 from accumlab._torch_private import Node, grad_fn, next_sequence_number, not_compiled, sequence_number
 from accumlab.graph.nodes import Operation, Saved, Shape, States, worst_state
-from accumlab.graph.state import read_states
-from accumlab.graph.structure import Mark, TooDeep, describe, in_forward_order, mark_of, node_of, shape_of
+from accumlab.graph.reading import Mark, TooDeep, describe, in_forward_order, mark_of, node_of, read_states, shape_of
 from accumlab.player.frames import BackwardWalk, Effects, NodeOrigin, Position, Share
 from accumlab.player.leaves import Leaves, numbered
 from accumlab.trace.events import BackwardEnds

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from accumlab._text import plural
 from accumlab._torch_private import dispatch_depth, in_backward
-from accumlab.graph.structure import mark_of
+from accumlab.graph.reading import mark_of
 from accumlab.memory import MemoryTrace, track_memory
 from accumlab.player.captions import caption, show_values
 from accumlab.player.frames import BackwardWalk, Effects, Frame, Position, Recording

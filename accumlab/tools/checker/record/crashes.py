@@ -28,7 +28,7 @@ from accumlab._torch_private import (
 )
 from accumlab._training import parameters_of
 from accumlab.graph import Snapshot, snapshot
-from accumlab.graph.structure import mark_of
+from accumlab.graph.reading import mark_of
 from accumlab.tools.checker.log import Crash, Log
 from accumlab.trace import events
 from accumlab.trace.grads import GradTracker

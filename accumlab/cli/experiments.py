@@ -11,21 +11,10 @@ from typing import Any
 
 import torch
 
-from accumlab import _device
+from accumlab import _device, experiments
 from accumlab._text import format_bytes
 from accumlab.cli.options import add_json, plot_file, positive, positives, require_replaceable, save_plot, size_in_bytes
-from accumlab.experiments import (
-    Comparison,
-    Forecast,
-    Leak,
-    Task,
-    forecast,
-    forecast_transformer,
-    leak,
-    load,
-    sweep,
-    tasks,
-)
+from accumlab.experiments import Comparison, Forecast, Leak, Task, tasks
 from accumlab.experiments.bench import PRECISIONS
 
 SIZES = {
@@ -40,21 +29,17 @@ SHAPE = {"width": 2048, "depth": 24, "vocabulary": 32000}
 
 def add_commands(commands: Any) -> None:
     compare = commands.add_parser("compare", help="measure schemes against the big batch")
-    compare.add_argument("task", metavar="TASK", help=f"{', '.join(tasks.BUNDLED)}, or file.py:function giving a Task")
-    compare.add_argument("--batch-size", type=positive, default=64, metavar="N", help="default: %(default)s")
-    compare.add_argument(
-        "--micro-batch-size",
-        type=positives,
-        nargs="+",
-        metavar="N",
-        help="one size, or several for a sweep, such as 1,4,16 (default: 8)",
-    )
-    compare.add_argument("--schemes", type=lambda text: text.split(","), metavar="A,B", help="default: all that apply")
-    compare.add_argument("--precision", choices=PRECISIONS, help="the last two use autocast (default: the model's)")
+    add = compare.add_argument
+    add("task", metavar="TASK", help=f"{', '.join(tasks.BUNDLED)}, or file.py:function giving a Task")
+    add("--batch-size", type=positive, default=64, metavar="N", help="default: %(default)s")
+    sizes = "one size, or several for a sweep, such as 1,4,16 (default: 8)"
+    add("--micro-batch-size", type=positives, nargs="+", metavar="N", help=sizes)
+    add("--schemes", type=lambda text: text.split(","), metavar="A,B", help="default: all that apply")
+    add("--precision", choices=PRECISIONS, help="the last two use autocast (default: the model's)")
     for name, text in SIZES.items():
-        compare.add_argument(f"--{name}", type=positive, metavar="N", help=text)
-    compare.add_argument("--batchnorm", action="store_true", default=None, help="digits: add BatchNorm layers")
-    compare.add_argument("--dropout", action=argparse.BooleanOptionalAction, help="for the errors too (default: no)")
+        add(f"--{name}", type=positive, metavar="N", help=text)
+    add("--batchnorm", action="store_true", default=None, help="digits: add BatchNorm layers")
+    add("--dropout", action=argparse.BooleanOptionalAction, help="for the errors too (default: no)")
     compare.set_defaults(run=run_compare)
 
     leaking = commands.add_parser("leak", help="measure the retained-graph leak, step by step")
@@ -64,7 +49,7 @@ def add_commands(commands: Any) -> None:
 
     show = commands.add_parser("show", help="print a saved result")
     show.add_argument("file", metavar="FILE")
-    show.set_defaults(run=lambda options: _deliver(load(options.file), options), json=None)
+    show.set_defaults(run=lambda options: _deliver(experiments.load(options.file), options), json=None)
 
     for kind, parser in {"compare": compare, "leak": leaking}.items():
         parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best there is)")
@@ -74,38 +59,29 @@ def add_commands(commands: Any) -> None:
         parser.add_argument("--plot", type=plot_file, metavar="FILE", help="save its plot: .png, .svg or .pdf")
 
     fit = commands.add_parser("fit", help="predict whether a transformer's training step fits a card, without one")
-    fit.add_argument("--memory", type=size_in_bytes, default="80GiB", metavar="SIZE", help="default: %(default)s")
-    fit.add_argument(
-        "config", nargs="?", metavar="MODEL", help="a name on the Hugging Face Hub, a config.json, or its folder"
-    )
+    add = fit.add_argument
+    add("--memory", type=size_in_bytes, default="80GiB", metavar="SIZE", help="default: %(default)s")
+    add("config", nargs="?", metavar="MODEL", help="a name on the Hugging Face Hub, a config.json, or its folder")
     for name, default in SHAPE.items():
-        fit.add_argument(f"--{name}", type=positive, metavar="N", help=f"without MODEL; default: {default}")
-    fit.add_argument(
-        "--context", type=positive, metavar="N", help="tokens a sample (default: 1024, or all that it has)"
-    )
-    fit.add_argument("--lora", type=positive, metavar="RANK", help="train only LoRA adapters; it needs PEFT")
-    fit.add_argument("--lora-targets", nargs="+", default=[], metavar="LAYER", help="default: all linear layers")
-    fit.add_argument("--autocast", choices=("bfloat16", "float16"), help="mixed precision")
-    fit.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="default: %(default)s")
-    fit.add_argument("--checkpointing", action="store_true", help="with MODEL: checkpoint each layer")
-    fit.add_argument(
-        "--frozen",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="parameters not to train, as '*.layers.[0-7].*'",
-    )
-    fit.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="of the weights")
+        add(f"--{name}", type=positive, metavar="N", help=f"without MODEL; default: {default}")
+    add("--context", type=positive, metavar="N", help="tokens a sample (default: 1024, or all that it has)")
+    add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters; it needs PEFT")
+    add("--lora-targets", nargs="+", metavar="LAYER", help="default: all linear layers")
+    add("--autocast", choices=("bfloat16", "float16"), help="mixed precision")
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="default: %(default)s")
+    add("--checkpointing", action="store_true", help="with MODEL: checkpoint each layer")
+    add("--frozen", action="append", metavar="PATTERN", help="parameters not to train, as '*.layers.[0-7].*'")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of the weights")
     fit.set_defaults(run=run_fit)
 
 
 def run_compare(options: argparse.Namespace) -> int:
     _device.resolve(options.device, float64=options.precision == "float64")  # before a large model is built
     sizes = [size for group in options.micro_batch_size or [[min(8, options.batch_size)]] for size in group]
-    model_options = {name: getattr(options, name) for name in (*SIZES, "batchnorm") if getattr(options, name)}
+    model_options = _given(options, *SIZES, "batchnorm")
     try:
         task = _task(options.task, options.batch_size, model_options)
-        result = sweep(
+        result = experiments.sweep(
             task,
             options.schemes,
             batch_size=options.batch_size,
@@ -128,7 +104,7 @@ def run_compare(options: argparse.Namespace) -> int:
 
 def run_leak(options: argparse.Namespace) -> int:
     settings = {name: getattr(options, name) for name in ("steps", "width", "batch_size", "device", "limit")}
-    return _deliver(leak(**settings, progress=_show_progress), options)
+    return _deliver(experiments.leak(**settings, progress=_show_progress), options)
 
 
 def run_fit(options: argparse.Namespace) -> int:
@@ -141,20 +117,19 @@ def run_fit(options: argparse.Namespace) -> int:
 
 
 def _forecast(options: argparse.Namespace) -> Forecast:
-    shape = {name: getattr(options, name) for name in SHAPE if getattr(options, name)}
-    names = ("context", "frozen", "lora", "lora_targets", "device")
-    settings = {name: getattr(options, name) for name in names if getattr(options, name)}
-    settings |= {
-        "dtype": getattr(torch, options.dtype),
-        "autocast": options.autocast and getattr(torch, options.autocast),
-    }
+    shape, settings = _given(options, *SHAPE), _given(options, "context", "frozen", "lora", "lora_targets", "device")
+    settings |= {name: getattr(torch, dtype) for name, dtype in _given(options, "dtype", "autocast").items()}
     if options.config is None:
         if options.checkpointing:
             raise ValueError("--checkpointing is for a Transformers model; give its config.json")
-        return forecast_transformer(**{**SHAPE, **shape}, **settings)
+        return experiments.forecast_transformer(**{**SHAPE, **shape}, **settings)
     if shape:
         raise ValueError(f"--{min(shape)} is for the course's own model; with a config, change it in that file")
-    return forecast(options.config, checkpointing=options.checkpointing, **settings)
+    return experiments.forecast(options.config, checkpointing=options.checkpointing, **settings)
+
+
+def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names if getattr(options, name)}
 
 
 def _task(name: str, at_least: int, options: dict[str, Any]) -> Task:

@@ -38,7 +38,7 @@ def join_values(words: list[str]) -> list[str]:
 
 
 def _takes_a_value(word: str) -> bool:
-    """In JupyterLab, every option does that isn't one of its flags."""
+    """Return whether an option takes a value. In JupyterLab, all do but its flags."""
     if word == "--fresh":
         return True
     if not word.startswith("-") or "=" in word or word in ("--copy-only", "--help", "-h", "--"):
@@ -51,7 +51,7 @@ def _takes_a_value(word: str) -> bool:
 
 
 def copy_lessons(folder: Path) -> tuple[int, int]:
-    """Returns how many files were copied, and how many were there already."""
+    """Return how many files were copied, and how many were there already."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file; name a folder for the lessons")
     folder.mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ def copy_lessons(folder: Path) -> tuple[int, int]:
 
 
 def published(lesson: Path) -> bytes:
-    """In a clone that is the committed file, because the one on disk may have a learner's edits."""
+    """Return a lesson as published. In a clone that is the committed file, since a learner may have edited theirs."""
     if (lesson.parents[1] / ".git").exists() and shutil.which("git"):
         shown = subprocess.run(["git", "show", f"HEAD:./{lesson.name}"], cwd=lesson.parent, capture_output=True)
         if shown.returncode == 0:
@@ -72,7 +72,7 @@ def published(lesson: Path) -> bytes:
 
 
 def restore_lesson(folder: Path, prefix: str) -> str:
-    """Return what was done, in words."""
+    """Put a lesson back as it was published, keep the learner's version, and return what was done in words."""
     lessons = sorted(bundled("notebooks").glob("*.ipynb"))
     found = [lesson for lesson in lessons if lesson.name.startswith(prefix.zfill(2))]
     if len(found) != 1:
@@ -106,9 +106,7 @@ def run(options: argparse.Namespace) -> int:
         "--ip": "127.0.0.1",
         "--LabApp.default_url": f"/lab/tree/{FIRST_LESSON}",
         "--ServerApp.root_dir": folder,
-    }
-    # The course needs no network, and neither should the page around it.
-    defaults |= {
+        # The course needs no network, and neither should the page around it.
         "--LabApp.extension_manager": "readonly",
         "--LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
     }

@@ -67,7 +67,7 @@ def save_plot(figure: Any, path: Path) -> None:
 
 
 def require_replaceable(path: Path, kind: str) -> Path:
-    """Call this again just before writing, because the program that ran may have made a file of that name."""
+    """Refuse a file of another kind. Call this again just before writing, because the program may have made one."""
     if path.is_file() and path.stat().st_size and not _is_of_kind(path, kind):
         what = "a plot by accumlab" if kind == PLOT else f"the JSON of an earlier `accumlab {kind}`"
         raise ValueError(f"won't replace {path}, which is not {what}; name another file for the output")
@@ -87,7 +87,7 @@ def _is_of_kind(path: Path, kind: str) -> bool:
 
 
 def _output_file(text: str, kind: str) -> Path:
-    """Checked before a long run, not after it. Absolute, because a user's task may change folder."""
+    """Check a path before a long run, and make it absolute, because a user's task may change folder."""
     path = Path(text).expanduser().absolute()
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise argparse.ArgumentTypeError(f"can't write {text}: name a file in a folder that exists and is writable")

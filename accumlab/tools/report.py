@@ -16,6 +16,11 @@ from accumlab.trace.places import label
 FORMAT = 1
 COLOURS = {"error": "#D55E00", "warning": "#E69F00", "": "#D55E00"}  # by severity. A difference has none
 
+# The lessons that a report can point to.
+FREED, CLEARING, SCALING = "01_backward_a_second_time", "02_grad_adds_up", "03_scaling_the_loss"
+LEAKS, BATCHNORM, ORDER = "05_graphs_that_never_die", "06_batchnorm", "07_mixed_precision"
+SEVERAL_GPUS, COUPLED = "08_several_gpus", "09_losses_that_dont_split"
+
 
 @dataclass(frozen=True)
 class Finding:

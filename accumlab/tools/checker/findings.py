@@ -4,34 +4,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from accumlab.tools.report import Finding
+from accumlab.tools.report import BATCHNORM, CLEARING, COUPLED, FREED, LEAKS, ORDER, SCALING, SEVERAL_GPUS, Finding
 from accumlab.trace.places import Framework, Place
-
-_FREED, _GRAD, _SCALE = "01_backward_a_second_time", "02_grad_adds_up", "03_scaling_the_loss"
-_LEAK, _NORM, _MIXED = "05_graphs_that_never_die", "06_batchnorm", "07_mixed_precision"
-_RANKS, _COUPLED = "08_several_gpus", "09_losses_that_dont_split"
 
 # kind: (severity, lesson). An error is wrong whatever the author meant; a warning can be a choice.
 KINDS = {
-    "graph-freed": ("error", _FREED),
-    "inplace-modified": ("error", _LEAK),
-    "graph-leak": ("error", _LEAK),
-    "double-counted": ("error", _GRAD),
-    "stale-grad": ("error", _GRAD),
-    "lost-grad": ("error", _GRAD),
-    "scaler-misuse": ("error", _MIXED),
-    "unsynced-grad": ("error", _RANKS),
-    "nonfinite-grad": ("error", _MIXED),
-    "stale-autocast": ("error", _MIXED),
-    "foreign-grad": ("warning", _GRAD),
-    "leftover-grad": ("warning", _SCALE),
-    "misscaled-loss": ("warning", _SCALE),
-    "uneven-weighting": ("warning", _SCALE),
-    "batchnorm-split": ("warning", _NORM),
-    "misplaced-clip": ("warning", _MIXED),
-    "scheduler-per-microbatch": ("warning", _MIXED),
-    "low-precision-sum": ("warning", _MIXED),
-    "coupled-split": ("warning", _COUPLED),
+    "graph-freed": ("error", FREED),
+    "inplace-modified": ("error", LEAKS),
+    "graph-leak": ("error", LEAKS),
+    "double-counted": ("error", CLEARING),
+    "stale-grad": ("error", CLEARING),
+    "lost-grad": ("error", CLEARING),
+    "scaler-misuse": ("error", ORDER),
+    "unsynced-grad": ("error", SEVERAL_GPUS),
+    "nonfinite-grad": ("error", ORDER),
+    "stale-autocast": ("error", ORDER),
+    "foreign-grad": ("warning", CLEARING),
+    "leftover-grad": ("warning", SCALING),
+    "misscaled-loss": ("warning", SCALING),
+    "uneven-weighting": ("warning", SCALING),
+    "batchnorm-split": ("warning", BATCHNORM),
+    "misplaced-clip": ("warning", ORDER),
+    "scheduler-per-microbatch": ("warning", ORDER),
+    "low-precision-sum": ("warning", ORDER),
+    "coupled-split": ("warning", COUPLED),
 }
 
 ACCELERATE, LIGHTNING, TRAINER = Framework.ACCELERATE, Framework.LIGHTNING, Framework.TRAINER
@@ -48,17 +44,17 @@ def require_kinds(names: Iterable[str]) -> frozenset[str]:
 class Section(Enum):
     """Where in a lesson a mistake is shown, if that isn't the lesson's main subject."""
 
-    SUM = _SCALE, "A sum divided by a count"
-    TERMS = _SCALE, "One term of several"
-    LAST_WINDOW = _SCALE, "The last window"
-    SCHEDULE = _MIXED, "The schedule"
-    AVERAGE = _MIXED, "An average of the weights"
-    SKIPPED = _MIXED, "A skipped window must still be cleared"
-    AUTOCAST = _MIXED, "Autocast must end before the step"
-    HALF_SUM = _MIXED, "Keep the sum in float32"
-    RANKS = _RANKS, "The fixes"
-    UNSYNCED = _RANKS, "Ranks that never meet"
-    CACHE = _COUPLED, "The fix"
+    SUM = SCALING, "A sum divided by a count"
+    TERMS = SCALING, "One term of several"
+    LAST_WINDOW = SCALING, "The last window"
+    SCHEDULE = ORDER, "The schedule"
+    AVERAGE = ORDER, "An average of the weights"
+    SKIPPED = ORDER, "A skipped window must still be cleared"
+    AUTOCAST = ORDER, "Autocast must end before the step"
+    HALF_SUM = ORDER, "Keep the sum in float32"
+    RANKS = SEVERAL_GPUS, "The fixes"
+    UNSYNCED = SEVERAL_GPUS, "Ranks that never meet"
+    CACHE = COUPLED, "The fix"
 
 
 _USUAL_SECTIONS = {

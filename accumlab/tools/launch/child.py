@@ -45,12 +45,12 @@ def start(protection: Any, lock: str | None, tool: str = "", folder: str = "", s
     """
 
     def load_the_tool() -> None:
-        for_good.enter_context(pickle.loads(bytes.fromhex(tool))(Mailbox(folder)))
+        until_exit.enter_context(pickle.loads(bytes.fromhex(tool))(Mailbox(folder)))
 
-    for_good = ExitStack()
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(for_good))  # or Python would undo it all as it shuts down
+    until_exit = ExitStack()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(until_exit))  # or Python would undo it all as it shuts down
     if protection:
-        for_good.enter_context(Protection(*protection).redirecting())
+        until_exit.enter_context(Protection(*protection).redirecting())
     # multiprocessing's resource tracker ends by itself, once it has cleaned up after the others.
     if lock and not any("multiprocessing.resource_tracker" in word for word in sys.orig_argv):
         _end_with_the_launcher(Path(lock))
@@ -58,11 +58,11 @@ def start(protection: Any, lock: str | None, tool: str = "", folder: str = "", s
             os.register_at_fork(after_in_child=lambda: _end_with_the_launcher(Path(lock)))
     if seed is not None:
         random.seed(seed)
-        for_good.enter_context(after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed)))
-        for_good.enter_context(after_import("torch", lambda: sys.modules["torch"].manual_seed(seed)))
+        until_exit.enter_context(after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(seed)))
+        until_exit.enter_context(after_import("torch", lambda: sys.modules["torch"].manual_seed(seed)))
     if tool:
         sys.excepthook = _print_traceback
-        for_good.enter_context(after_import("torch", load_the_tool))
+        until_exit.enter_context(after_import("torch", load_the_tool))
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from accumlab.tools.launch.command import for_the_shell
 from accumlab.tools.launch.mailbox import Mailbox
 from accumlab.tools.verifier.experiment import compare
 from accumlab.tools.verifier.report import Result
-from accumlab.tools.verifier.trace import SEED, Run, Settings, Step, Trace
+from accumlab.tools.verifier.runs import SEED, Run, Settings, Step, Trace
 
 VARIABLES = {
     "PYTHONHASHSEED": str(SEED),  # the order of a set of strings, as in a vocabulary, follows it

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from accumlab._rounding import ERRORS
-from accumlab.tools.verifier.trace import Parameter, Run, Sketch, Step
+from accumlab.tools.verifier.runs import Parameter, Run, Sketch, Step
 
 SKETCH_ROUNDING = 1e-6  # sketches of equal tensors may differ by this much, with another number of threads
 # Rounding changes a gradient's direction far more than its length. So a change of length is a real factor if it is
@@ -20,7 +20,7 @@ class Tolerance(NamedTuple):
     """Limits for the relative error of a gradient."""
 
     same: float  # up to this, two gradients agree
-    doubtful: float  # above this, they differ
+    different: float  # above this, they differ
     precision: str
     is_given: bool  # by the user
 
@@ -32,8 +32,8 @@ class Tolerance(NamedTuple):
     def choose(cls, precisions: Iterable[str], given: float | None) -> "Tolerance":
         """Return the tolerance for the coarsest of these precisions, or the `given` one."""
         precision = max(ERRORS.keys() & precisions, key=list(ERRORS).index, default="float32")
-        same, doubtful = (given or max(error, SKETCH_ROUNDING) for error in ERRORS[precision])
-        return cls(same, doubtful, precision, given is not None)
+        same, different = (given or max(error, SKETCH_ROUNDING) for error in ERRORS[precision])
+        return cls(same, different, precision, given is not None)
 
 
 class Distance(NamedTuple):
@@ -43,13 +43,13 @@ class Distance(NamedTuple):
 
     @classmethod
     def between(cls, reference: Sketch, candidate: Sketch) -> "Distance":
-        expected, got = length(reference), length(candidate)
+        expected, got = norm(reference), norm(candidate)
         if expected == 0:
             return cls(math.inf, math.inf, 0.0) if got else cls(0.0, 1.0, 1.0)
         if not math.isfinite(expected + got):
             return cls(math.nan, math.nan, math.nan)
         cosine = float(reference @ candidate) / (expected * got) if got else 0.0
-        return cls(length(candidate - reference) / expected, got / expected, cosine)
+        return cls(norm(candidate - reference) / expected, got / expected, cosine)
 
     @property
     def angle(self) -> float:
@@ -59,7 +59,7 @@ class Distance(NamedTuple):
     def is_rescaling(self, tolerance: Tolerance) -> bool:
         """Return whether the two point the same way, and differ in length by more than rounding could make them."""
         stretch = abs(self.ratio * self.cosine - 1)
-        is_parallel = self.angle <= min(tolerance.doubtful, NOT_MUCH_LARGER * stretch)
+        is_parallel = self.angle <= min(tolerance.different, NOT_MUCH_LARGER * stretch)
         return is_parallel and stretch > CLEARLY_ABOVE * tolerance.same
 
 
@@ -97,8 +97,8 @@ def pair_up(reference: Step, candidate: Step, run: Run) -> Pairing:
     order = counterparts(theirs, ours)
     pairs = [Pair(name(own), theirs[index], own) for own, index in zip(ours, order, strict=True) if index is not None]
     # A line search that goes another way meets other weights, and its later gradients can't be compared.
-    astray = [pair.reference.turn for pair in pairs if not are_equal(pair.reference.before, pair.candidate.before)]
-    pairs = [pair for pair in pairs if pair.reference.turn < min(filter(None, astray), default=math.inf)]
+    diverged = [pair.reference.turn for pair in pairs if not are_equal(pair.reference.before, pair.candidate.before)]
+    pairs = [pair for pair in pairs if pair.reference.turn < min(filter(None, diverged), default=math.inf)]
     only_theirs = names(theirs[index] for index in sorted(set(range(len(theirs))) - set(order)))
     return Pairing(pairs, only_theirs, names(own for own, index in zip(ours, order, strict=True) if index is None))
 
@@ -125,20 +125,16 @@ def modules_of(pairs: Iterable[Pair]) -> tuple[str, ...]:
 
 def both_sides(pairs: Sequence[Pair], which: Which = "gradient") -> tuple[Sketch, Sketch]:
     """Return the reference's sketches as one vector, and the candidate's as another."""
-    theirs = joined(getattr(pair.reference, which) for pair in pairs)
-    return theirs, joined(getattr(pair.candidate, which) for pair in pairs)
+    theirs = np.concatenate([[], *(getattr(pair.reference, which) for pair in pairs)])
+    return theirs, np.concatenate([[], *(getattr(pair.candidate, which) for pair in pairs)])
 
 
 def distance_of(pairs: Sequence[Pair], which: Which = "gradient") -> Distance:
     return Distance.between(*both_sides(pairs, which))
 
 
-def length(sketch: Sketch) -> float:
+def norm(sketch: Sketch) -> float:
     return float(np.linalg.norm(sketch))
-
-
-def joined(sketches: Iterable[Sketch]) -> Sketch:
-    return np.concatenate([np.zeros(0), *sketches])
 
 
 def are_equal(reference: Sketch, candidate: Sketch, allowance: float = 0.0) -> bool:
@@ -146,10 +142,5 @@ def are_equal(reference: Sketch, candidate: Sketch, allowance: float = 0.0) -> b
     finite = np.isfinite(reference)
     if not np.array_equal(finite, np.isfinite(candidate)):
         return False
-    gap = length(candidate[finite] - reference[finite])
-    return gap <= np.nan_to_num(allowance) + SKETCH_ROUNDING * length(reference[finite])
-
-
-def rounding_between(their_epsilon: float, our_epsilon: float, sketch: Sketch) -> float:
-    """Return how far apart the same numbers can be once they are stored in two dtypes."""
-    return 0.0 if their_epsilon == our_epsilon else max(their_epsilon, our_epsilon) * length(sketch)
+    gap = norm(candidate[finite] - reference[finite])
+    return gap <= np.nan_to_num(allowance) + SKETCH_ROUNDING * norm(reference[finite])

@@ -9,7 +9,7 @@ from accumlab.tools.launch.scratch import scratch_folder
 from accumlab.tools.verifier.distance import Tolerance
 from accumlab.tools.verifier.judge.verdict import judge, why_it_failed
 from accumlab.tools.verifier.report import Result
-from accumlab.tools.verifier.trace import FIRST_STEPS, Run, Settings
+from accumlab.tools.verifier.runs import FIRST_STEPS, Run, Settings
 
 
 def compare(

@@ -15,7 +15,7 @@ from accumlab.tools.verifier.determinism import seeds
 from accumlab.tools.verifier.experiment import compare
 from accumlab.tools.verifier.record.session import Session
 from accumlab.tools.verifier.report import Result
-from accumlab.tools.verifier.trace import SEED, Run, Settings
+from accumlab.tools.verifier.runs import SEED, Run, Settings
 from accumlab.trace.places import is_torch_or_ours
 
 _verifying = threading.Lock()

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from accumlab._plotting import BLUE, GREY, PALE, RED, Picture, literal, picture
-from accumlab._text import format_error
+from accumlab._text import format_error, shorten_left
 from accumlab.tools.verifier.judge.outcome import Compared, Judgement
 
 MOST_MODULES, MOST_STEPS, LONGEST_NAME = 12, 6, 26  # more would not be readable at a page's width
@@ -21,7 +21,7 @@ def plot_errors(judgement: Judgement) -> Picture:
         return figure
     steps = _worth_showing(judgement.compared)
     modules = _worst_modules(steps)
-    names = [name if len(name) <= LONGEST_NAME else "…" + name[1 - LONGEST_NAME :] for name in modules]
+    names = [shorten_left(name, LONGEST_NAME) for name in modules]
     left = 0.35 + 0.075 * max(map(len, names))
     figure, row = picture(_title(judgement), len(steps), height=1.75 + 0.24 * len(modules), left=left, gap=0.12)
     for axes, step in zip(row, steps, strict=True):
@@ -50,7 +50,7 @@ def _title(judgement: Judgement) -> str:
     if judgement.verdict == "same":
         return f"Same: the gradient is within {judgement.tolerance.same:g} of the reference's at every step"
     if judgement.verdict == "undecided":
-        return f"Undecided: {judgement.doubt}"
+        return f"Undecided: {judgement.reason}"
     first = judgement.differences[0]
     without_figures = re.sub(r" \([^()]*cosine[^()]*\)$", "", first.message)
     return f"Different at step {first.step}: {without_figures.replace('`', '')}"

@@ -10,7 +10,7 @@ from accumlab._text import format_error, listed, plural
 from accumlab.tools.launch.protection import REFUSAL
 from accumlab.tools.report import BaseReport, Part, entry, headline, note, quotation, table, together
 from accumlab.tools.verifier.judge.outcome import Compared, Difference, Judgement
-from accumlab.tools.verifier.trace import Run
+from accumlab.tools.verifier.runs import Run
 
 if TYPE_CHECKING:
     from accumlab._plotting import Picture
@@ -30,7 +30,7 @@ class Result(BaseReport):
         super().__init__(list(dict.fromkeys(name for run in runs for name in run.kept_from_writing)))
         self.verdict = judgement.verdict
         self.differences = judgement.differences
-        self.reason = judgement.doubt  # why it is undecided, or why later steps were not compared
+        self.reason = judgement.reason  # why it is undecided, or why later steps were not compared
         self.tolerance = judgement.tolerance.same
         self.errors = [compared.distance.error for compared in judgement.compared]
         self.changes = sorted({change for run in runs for trace in run.traces for change in trace.changes})
@@ -85,7 +85,7 @@ class Result(BaseReport):
 
 def _headline(judgement: Judgement, reference: Run) -> str:
     if judgement.verdict == "undecided":
-        return f"Undecided: {judgement.doubt}."
+        return f"Undecided: {judgement.reason}."
     if judgement.verdict == "different":
         first = judgement.differences[0]
         return f"Different from step {first.step}: the candidate does not train as the reference does."
@@ -120,8 +120,8 @@ def _epochs_end(reference: Run) -> str:
 def _notes(judgement: Judgement, runs: Sequence[Run], changes: Sequence[str]) -> list[str]:
     tolerance, traces = judgement.tolerance, [trace for run in runs for trace in run.traces]
     notes = []
-    if judgement.verdict == "different" and judgement.doubt:
-        notes.append(f"Not compared further: {judgement.doubt}.")
+    if judgement.verdict == "different" and judgement.reason:
+        notes.append(f"Not compared further: {judgement.reason}.")
     if any(run.crash and re.search("(?i)permission ?(denied|error)", run.output) for run in runs):
         notes.append(REFUSAL)
     if epoch := runs[0].settings.short_epoch:

@@ -1,1 +1,1 @@
-"""Take chance out of a training, so that two splits meet the same samples and the same noise."""
+"""Control a training's random numbers, so that two splits meet the same samples and the same noise."""

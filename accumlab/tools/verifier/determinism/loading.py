@@ -4,7 +4,7 @@ import copy
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from itertools import islice
 from typing import Any
@@ -17,7 +17,7 @@ from accumlab._torch_private import as_a_worker
 from accumlab.tools.verifier.determinism import seeds
 from accumlab.tools.verifier.determinism.seeds import checksum, rank_and_world
 from accumlab.tools.verifier.determinism.streams import Streams
-from accumlab.tools.verifier.trace import FIRST_STEPS, Epoch, Settings, Trace
+from accumlab.tools.verifier.runs import FIRST_STEPS, Epoch, Settings, Trace
 from accumlab.trace.events import BackwardBegins, subscribed
 from accumlab.trace.places import is_users
 
@@ -139,8 +139,8 @@ def _fetches_whole_batches(dataset: Any) -> bool:
 class _SeededByIndex:
     """A data set whose augmentation depends on a sample's index and the epoch, and not on when it is fetched."""
 
-    def __init__(self, dataset: Any, epoch: int, streams: Streams, is_a_workers: bool) -> None:
-        self._dataset, self._epoch, self._streams, self._is_a_workers = dataset, epoch, streams, is_a_workers
+    def __init__(self, dataset: Any, epoch: int, streams: Streams, is_in_a_worker: bool) -> None:
+        self._dataset, self._epoch, self._streams, self._is_in_a_worker = dataset, epoch, streams, is_in_a_worker
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -159,7 +159,7 @@ class _SeededByIndex:
         return samples
 
     def _place(self) -> AbstractContextManager[Any]:
-        return as_a_worker(self._dataset) if self._is_a_workers else nullcontext()
+        return as_a_worker(self._dataset) if self._is_in_a_worker else nullcontext()
 
 
 class Epochs:
@@ -186,7 +186,7 @@ class Epochs:
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
         yield self._patches
         yield wrapped(BatchSampler, "__iter__", self._batches)
-        yield wrapped(BatchSampler, "__len__", lambda original, batches: original(self._shortened(batches)))
+        yield wrapped(BatchSampler, "__len__", self._count_batches)
         yield wrapped(DataLoader, "__init__", self._loader_made)
 
     def backward_begins(self) -> None:
@@ -212,9 +212,11 @@ class Epochs:
             yield from original(batches)
             return
         length, last = len(batches.sampler), len(batches)
+        if left_out := self._left_out(length):
+            batches = _with_indices(batches, islice(batches.sampler, length - left_out))
         self._open[length] += 1
         try:
-            for number, batch in enumerate(original(self._shortened(batches)), 1):
+            for number, batch in enumerate(original(batches), 1):
                 self._drawn[length] += len(batch)
                 self._latest = length
                 if number == last:
@@ -230,12 +232,10 @@ class Epochs:
                 return self._short.left_out // ranks
         return 0
 
-    def _shortened(self, batches: BatchSampler) -> BatchSampler:
-        if not isinstance(batches.sampler, Sized) or not (left_out := self._left_out(len(batches.sampler))):
-            return batches
-        short = copy.copy(batches)
-        short.sampler = _Head(batches.sampler, len(batches.sampler) - left_out)
-        return short
+    def _count_batches(self, original: Any, batches: BatchSampler) -> int:
+        length = len(batches.sampler)  # type: ignore[arg-type]
+        left_out = self._left_out(length)
+        return original(_with_indices(batches, range(length - left_out)) if left_out else batches)
 
     def _loader_made(self, original: Any, loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
@@ -261,14 +261,7 @@ class Epochs:
             self._patches.enter_context(wrapped(type(sized), "__len__", measure))
 
 
-class _Head:
-    """The first `length` indices of a sampler."""
-
-    def __init__(self, sampler: Any, length: int) -> None:
-        self._sampler, self._length = sampler, length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[int]:
-        return islice(self._sampler, self._length)
+def _with_indices(batches: BatchSampler, indices: Iterable[int]) -> BatchSampler:
+    twin = copy.copy(batches)
+    twin.sampler = indices
+    return twin

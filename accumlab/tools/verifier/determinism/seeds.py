@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from accumlab._device import CPU, default_generator, gpus_in_use
-from accumlab.tools.verifier.trace import Dealing, Settings
+from accumlab.tools.verifier.runs import Dealing, Settings
 
 _seed_python, _seed_numpy = random.seed, np.random.seed  # as they are before a run wraps them
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # the increment of the SplitMix64 generator

@@ -25,7 +25,7 @@ from torch.utils.data import dataloader
 
 from accumlab._torch_private import in_backward
 from accumlab.tools.verifier.determinism.seeds import Dealer, checksum, checksums, own_rows
-from accumlab.tools.verifier.trace import Dealing, Draw, Step
+from accumlab.tools.verifier.runs import Dealing, Draw, Step
 from accumlab.trace.places import Place, is_torch_or_ours
 
 # These pick samples. A batch that is fetched before the loop, and then in it, must come from one stream.
@@ -76,7 +76,7 @@ class Streams:
         self._pauses = 0
         self._draws: dict[str, Draw] = {}
         self._dealing: Dealing = "not dealt"
-        self._routes: dict[Any, list[Any]] = {}  # for each line, the ways it has been reached since the last backward
+        self._call_paths: dict[Any, list[Any]] = {}  # for each line, from where it was called since the last backward
         self._replayed_layer: nn.Module | None = None  # in whose forward a checkpointed function first ran
         self._windows = 0
         # The rest describes the present window.
@@ -141,7 +141,7 @@ class Streams:
             source.turns.clear()
 
     def backward_begins(self, _: object) -> None:
-        self._routes.clear()
+        self._call_paths.clear()
         self._awaits_backward = False
 
     def bookmark(self) -> Bookmark:
@@ -167,7 +167,7 @@ class Streams:
         step.repeats_dropout |= self._dropped_without_graph and not self._has_replayed
         step.dropout = sorted([*step.dropout, *(probability for _, probability in self._dropping)])
         self._windows += 1
-        self._routes, self._checksums, self._dropping = {}, {}, set()
+        self._call_paths, self._checksums, self._dropping = {}, {}, set()
         self._awaits_backward = self._may_replay = self._has_replayed = self._dropped_without_graph = False
 
     def take(self, source: Source, distribution: str, count: int | None) -> Rows | None:
@@ -210,7 +210,7 @@ class Streams:
         layer, line = self._layer(), (_position(caller), distribution)
         if layer is None:
             use = "training" if torch.is_grad_enabled() or self._may_replay else "evaluation"
-            turn = 0 if distribution in PICKS else self._route((line, use), caller)
+            turn = 0 if distribution in PICKS else self._call_path((line, use), caller)
         else:
             use = "coin" if is_scalar else "forward" if layer.training else "forward in eval mode"
             turn = source.turns[line, id(layer)]
@@ -226,13 +226,13 @@ class Streams:
             return self.running[-1]
         return self._replayed_layer if in_backward() else None
 
-    def _route(self, line: Any, caller: FrameType) -> int:
+    def _call_path(self, line: Any, caller: FrameType) -> int:
         """Number the places from which a line is called, so that `augment(x), augment(x)` takes two streams."""
         frames = itertools.islice(traceback.walk_stack(caller), 1, 3)
-        route, known = [_position(frame) for frame, _ in frames], self._routes.setdefault(line, [])
-        if route not in known:
-            known.append(route)
-        return known.index(route)
+        path, known = [_position(frame) for frame, _ in frames], self._call_paths.setdefault(line, [])
+        if path not in known:
+            known.append(path)
+        return known.index(path)
 
     def _note(self, key: str, caller: FrameType, is_lined_up: bool) -> Draw:
         if key not in self._draws:

@@ -15,8 +15,8 @@ from accumlab.tools.verifier.distance import (
     Which,
     both_sides,
     distance_of,
-    length,
     modules_of,
+    norm,
 )
 
 TOLERANCES_ALONE = 10  # one parameter's error must be this many tolerances, as it has fewer numbers to average over
@@ -48,7 +48,7 @@ def measure(
     errors, is_one_far = [], False
     by_module: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # the gap, and the scale
     for pair, scale in zip(pairs, _scales(pairs, tolerance, which), strict=True):
-        gap = length(getattr(pair.candidate, which) - getattr(pair.reference, which))
+        gap = norm(getattr(pair.candidate, which) - getattr(pair.reference, which))
         errors.append(error := _share(gap, scale))
         is_one_far |= error > TOLERANCES_ALONE * tolerance.same and gap > ROUNDINGS_APART * rounding.get(pair.name, 0.0)
         if gap or scale and pair.reference.gradient.any():
@@ -56,7 +56,7 @@ def measure(
     ranked = sorted(zip(errors, pairs, strict=True), key=lambda entry: -np.nan_to_num(entry[0], nan=math.inf))
     wrong = [pair for error, pair in ranked if not error <= tolerance.same]
     module_errors = {module: _share(*total.tolist()) for module, total in by_module.items()}
-    differs = not distance.error <= tolerance.doubtful or distance.is_rescaling(tolerance) or is_one_far
+    differs = not distance.error <= tolerance.different or distance.is_rescaling(tolerance) or is_one_far
     return Measurement(distance, module_errors, wrong, distance.error <= tolerance.same and not differs, differs)
 
 
@@ -68,9 +68,9 @@ def _scales(pairs: Sequence[Pair], tolerance: Tolerance, which: Which) -> list[f
     """
     totals: dict[tuple[str, str | None], np.ndarray] = defaultdict(lambda: np.zeros(2))  # squared norms, and numbers
     for pair in pairs:
-        if norm := length(getattr(pair.reference, which)):
+        if size := norm(getattr(pair.reference, which)):
             for module in (pair.module, None):
-                totals[pair.reference.model, module] += norm**2, math.prod(pair.reference.shape)
+                totals[pair.reference.model, module] += size**2, math.prod(pair.reference.shape)
     usual = {key: math.sqrt(squares / numbers) for key, (squares, numbers) in totals.items()}
 
     def floor(pair: Pair) -> float:
@@ -79,7 +79,7 @@ def _scales(pairs: Sequence[Pair], tolerance: Tolerance, which: Which) -> list[f
         each = in_its_model if tolerance.is_half else OF_ITS_LAYER * in_its_layer or OF_ITS_MODEL * in_its_model
         return each * math.sqrt(math.prod(pair.reference.shape))
 
-    return [max(length(getattr(pair.reference, which)), floor(pair)) for pair in pairs]
+    return [max(norm(getattr(pair.reference, which)), floor(pair)) for pair in pairs]
 
 
 def _share(gap: float, scale: float) -> float:
@@ -88,20 +88,20 @@ def _share(gap: float, scale: float) -> float:
 
 def is_only_rounding(pairs: Sequence[Pair], distance: Distance) -> bool:
     """Return whether both gradients are zero in theory and point anywhere, as when a student is its teacher's copy."""
-    weights = max(1.0, length(both_sides(pairs, "before")[0]))
+    weights = max(1.0, norm(both_sides(pairs, "before")[0]))
     noise = NOISE_EPSILONS * min(float(np.finfo(np.float32).eps), *(pair.reference.epsilon for pair in pairs))
     # Gradient times weights is how far the loss would move if every weight were doubled.
-    return distance.angle > NOISE_ANGLE and all(length(side) * weights < noise for side in both_sides(pairs))
+    return distance.angle > NOISE_ANGLE and all(norm(side) * weights < noise for side in both_sides(pairs))
 
 
 def hidden_factor(steps: Sequence[Sequence[Pair]], tolerance: Tolerance) -> float | None:
     """Return the factor between the two gradients before code that clips by hand gave them one length, if any."""
-    read = [[pair for pair in pairs if pair.reference.lengths_read and pair.candidate.lengths_read] for pairs in steps]
-    lengths = [math.hypot(*(pair.reference.lengths_read[-1] for pair in pairs)) for pairs in read]
+    read = [[pair for pair in pairs if pair.reference.norms_read and pair.candidate.norms_read] for pairs in steps]
+    lengths = [math.hypot(*(pair.reference.norms_read[-1] for pair in pairs)) for pairs in read]
     if not read or not read[0] or max(lengths) > min(lengths) * (1 + ONE_LENGTH * tolerance.same):
         return None
-    largest = max(read[0], key=lambda pair: pair.reference.lengths_read[-1])
-    sides = largest.reference.lengths_read, largest.candidate.lengths_read
+    largest = max(read[0], key=lambda pair: pair.reference.norms_read[-1])
+    sides = largest.reference.norms_read, largest.candidate.norms_read
     theirs, ours = ([size for size in sizes if size and size != sizes[-1]] for sizes in sides)  # before the clip
     is_matched = any(math.isclose(one, other, rel_tol=tolerance.same) for one in theirs for other in ours)
     return ours[-1] / theirs[-1] if theirs and ours and not is_matched else None

@@ -8,10 +8,6 @@ from accumlab.tools.verifier.distance import Distance, Tolerance
 
 What = Literal["gradient", "lr", "weights", "buffers", "ranks", "steps"]
 
-# The lessons that a difference can point to.
-CLEARING, SCALING, BATCHNORM = "02_grad_adds_up", "03_scaling_the_loss", "06_batchnorm"
-ORDER, RANKS, COUPLED = "07_mixed_precision", "08_several_gpus", "09_losses_that_dont_split"
-
 
 @dataclass(frozen=True)
 class Difference:
@@ -49,7 +45,7 @@ class Judgement:
     tolerance: Tolerance
     differences: list[Difference] = field(default_factory=list)
     compared: list[Compared] = field(default_factory=list)
-    doubt: str = ""  # why the verdict is not "same", if no difference says so
+    reason: str = ""  # why the verdict is not "same", if no difference says so
     is_cut_short: bool = False  # later steps could not be compared
     has_crashed: bool = False
 
@@ -57,7 +53,7 @@ class Judgement:
     def verdict(self) -> Literal["same", "different", "undecided"]:
         if self.differences and not self.has_crashed:
             return "different"
-        return "undecided" if self.doubt or not self.compared else "same"
+        return "undecided" if self.reason or not self.compared else "same"
 
     def add(self, *differences: Difference | None) -> bool:
         """Keep the first difference of each `what`, since later ones repeat it. Return whether any was given."""

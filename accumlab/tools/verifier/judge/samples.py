@@ -15,7 +15,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from accumlab.tools.verifier.trace import Dealing, Draw, Input, Run, Step
+from accumlab.tools.verifier.runs import Dealing, Draw, Input, Run, Step
 
 T = TypeVar("T")
 # With "by role", a model that is called for each of several roles, such as real and fake, has each in order.
@@ -180,8 +180,8 @@ def _as_sample(given: Input, listed: set[str]) -> Input:
     lone = replace(given, channel=entry[1] + given.channel[entry.end() :], shape=(1, *given.shape))
     if given.integers is not None:
         return replace(lone, integers=given.integers[None])
-    whole = given.marks[None]
-    return replace(lone, marks={0: whole}, unpadded=whole)
+    whole = given.fingerprints[None]
+    return replace(lone, fingerprints={0: whole}, unpadded=whole)
 
 
 def _list_lengths(ranks: Sequence[Step]) -> dict[str, int]:
@@ -272,7 +272,7 @@ def _have_the_same_tokens(reference: Sequence[Input], candidate: Sequence[Input]
 
 
 def _has_axis(given: Input, axis: Axis) -> bool:
-    return axis in given.marks if given.integers is None else (axis or 0) < len(given.shape)
+    return axis in given.fingerprints if given.integers is None else (axis or 0) < len(given.shape)
 
 
 def _row_shape(given: Input, axis: Axis) -> tuple[int, ...]:
@@ -284,9 +284,9 @@ def _numberings(
 ) -> Iterator[tuple[np.ndarray, bool]]:
     """Yield ways to number the rows, each with whether it lets a sample lie at another place in its row."""
     if all(given.integers is None for given in inputs):
-        marks = np.concatenate([given.marks[axis] for given, axis in zip(inputs, axes, strict=True)])
-        yield (tight := _clusters(marks, TIGHT)), False
-        loose = _clusters(marks, LOOSE)
+        fingerprints = np.concatenate([given.fingerprints[axis] for given, axis in zip(inputs, axes, strict=True)])
+        yield (tight := _clusters(fingerprints, TIGHT)), False
+        loose = _clusters(fingerprints, LOOSE)
         if len(set(loose[:boundary])) == len(set(tight[:boundary])):  # it still tells the samples apart
             yield loose, False
         if not is_uniform and set(axes) == {0}:
@@ -303,12 +303,12 @@ def _numberings(
             yield _numbered(trimmed), is_on_the_left
 
 
-def _clusters(marks: np.ndarray, tolerance: float) -> np.ndarray:
+def _clusters(fingerprints: np.ndarray, tolerance: float) -> np.ndarray:
     """Split the rows at each gap in one column, and then those groups in the next."""
-    labels = np.zeros(len(marks), dtype=np.int64)
-    for column in marks.T:
+    labels = np.zeros(len(fingerprints), dtype=np.int64)
+    for column in fingerprints.T:
         order = np.lexsort((column, labels))
-        is_gap = (np.diff(labels[order]) != 0) | (np.diff(column[order]) > tolerance * marks[order[1:], -1])
+        is_gap = (np.diff(labels[order]) != 0) | (np.diff(column[order]) > tolerance * fingerprints[order[1:], -1])
         labels[order] = np.concatenate([[0], np.cumsum(is_gap)])
     return labels
 

@@ -6,21 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from accumlab._text import listed, told_apart
-from accumlab.tools.verifier.distance import (
-    Distance,
-    Pair,
-    Tolerance,
-    Which,
-    are_equal,
-    distance_of,
-    joined,
-    length,
-    modules_of,
-    rounding_between,
-)
+from accumlab.tools.report import BATCHNORM, ORDER, SEVERAL_GPUS
+from accumlab.tools.verifier.distance import Distance, Pair, Tolerance, Which, are_equal, distance_of, modules_of, norm
 from accumlab.tools.verifier.judge.gradients import measure
-from accumlab.tools.verifier.judge.outcome import BATCHNORM, ORDER, RANKS, Difference, What, measured
-from accumlab.tools.verifier.trace import Sketch, Step, UntrainedTensor
+from accumlab.tools.verifier.judge.outcome import Difference, What, measured
+from accumlab.tools.verifier.runs import Parameter, Sketch, Step, UntrainedTensor
 
 OF_A_MOVE = 1e-3  # equal gradients give equal updates, but for the rounding of another optimizer kernel
 SETTING_IN_FLOAT32, SETTING_IN_FLOAT64 = 1e-7, 1e-10  # how far rounding moves a learning rate or the like
@@ -29,49 +19,38 @@ OF_A_BUFFER = 0.01  # of the tolerance, for each number: the running mean of cen
 LESSONS: dict[What, str] = {"buffers": BATCHNORM, "weights": ORDER}
 
 
-def compare_rates(step: int, pairs: Sequence[Pair]) -> Difference | None:
-    wrong = [pair for pair in pairs if not _same_rate(pair.reference.lr, pair.candidate.lr)]
-    if not wrong:
-        return None
-    theirs, ours = wrong[0].reference.lr or 0.0, wrong[0].candidate.lr or 0.0
-    got, expected = told_apart(ours, theirs)
-    where = "" if len(wrong) == len(pairs) else f" for {listed(modules_of(wrong))}"
-    message = f"the learning rate{where} is {got}, against {expected} in the reference"
-    ratio = ours / theirs if theirs else math.inf
-    return Difference("lr", step, message, "", ORDER, modules_of(wrong), ratio=ratio)
-
-
 def compare_settings(step: int, pairs: Sequence[Pair]) -> Difference | None:
-    wrong = [
-        (pair, name)
-        for pair in pairs
-        for name, theirs in pair.reference.settings.items()
-        if not _same_rate(theirs, pair.candidate.settings.get(name)) and pair.reference.gradient.any()
-    ]
-    if not wrong:
-        return None
-    (first, name), modules = wrong[0], modules_of([pair for pair, _ in wrong])
-    ours, theirs = told_apart(first.candidate.settings[name], first.reference.settings[name])
-    message = f"the optimizer's `{name}` is {ours}, against {theirs} in the reference"
-    return Difference("weights", step, message, "", ORDER, modules)
+    """Compare the learning rates, and then the other settings of the parameters that have a gradient."""
+    for name in dict.fromkeys(["lr", *(name for pair in pairs for name in pair.reference.settings)]):
+        wrong = [pair for pair in pairs if _differ_in(name, pair) and (name == "lr" or pair.reference.gradient.any())]
+        if not wrong:
+            continue
+        theirs, ours, modules = wrong[0].reference.settings[name], wrong[0].candidate.settings[name], modules_of(wrong)
+        values = "is {}, against {} in the reference".format(*told_apart(ours, theirs))
+        if name != "lr":
+            return Difference("weights", step, f"the optimizer's `{name}` {values}", "", ORDER, modules)
+        where = "" if len(wrong) == len(pairs) else f" for {listed(modules)}"
+        message = f"the learning rate{where} {values}"
+        return Difference("lr", step, message, "", ORDER, modules, ratio=ours / theirs if theirs else math.inf)
+    return None
 
 
-def _same_rate(theirs: float | None, ours: float | None) -> bool:
+def _differ_in(setting: str, pair: Pair) -> bool:
+    theirs, ours = pair.reference.settings.get(setting), pair.candidate.settings.get(setting)
     if theirs is None or ours is None:
-        return True
+        return False
     is_one_a_float32 = float(np.float32(theirs)) == theirs or float(np.float32(ours)) == ours
-    return math.isclose(theirs, ours, rel_tol=SETTING_IN_FLOAT32 if is_one_a_float32 else SETTING_IN_FLOAT64)
+    return not math.isclose(theirs, ours, rel_tol=SETTING_IN_FLOAT32 if is_one_a_float32 else SETTING_IN_FLOAT64)
 
 
-def began_apart(step: int, pairs: Sequence[Pair]) -> list[str]:
+def began_unequal(step: int, pairs: Sequence[Pair]) -> list[str]:
     """Return the names of the weights that were not equal when training began."""
     names = []
     for pair in pairs if step == 1 else [pair for pair in pairs if pair.reference.first is not None]:
         theirs, ours = pair.reference.first, pair.candidate.first
         if theirs is None or ours is None:
             theirs, ours = pair.reference.before, pair.candidate.before
-        rounding = rounding_between(pair.reference.epsilon, pair.candidate.epsilon, theirs)
-        if pair.reference.turn == 0 and not are_equal(theirs, ours, rounding):
+        if pair.reference.turn == 0 and not are_equal(theirs, ours, _rounding(pair.reference, pair.candidate, theirs)):
             names.append(pair.name)
     return names
 
@@ -81,7 +60,7 @@ class Weights:
 
     def __init__(self, tolerance: Tolerance) -> None:
         self._share = max(OF_A_MOVE, tolerance.same) if tolerance.is_given else OF_A_MOVE
-        self._travelled: dict[str, float] = {}
+        self._moved_so_far: dict[str, float] = {}
 
     def before(self, step: int, pairs: Sequence[Pair]) -> Difference | None:
         fresh = [pair for pair in pairs if pair.reference.turn == 0]
@@ -94,15 +73,15 @@ class Weights:
         for pair in pairs:
             theirs, ours = pair.reference.after, pair.candidate.after
             if theirs is not None and ours is not None:
-                move = length(theirs - (pair.reference.before if pair.reference.turn == 0 else 0 * theirs))
-                self._travelled[pair.name] = self._travelled.get(pair.name, 0.0) + move
+                move = norm(theirs - (pair.reference.before if pair.reference.turn == 0 else 0 * theirs))
+                self._moved_so_far[pair.name] = self._moved_so_far.get(pair.name, 0.0) + move
                 wrong += [] if self._agree(pair, theirs, ours) else [pair]
         meaning = "With equal gradients and rates, the optimizers must differ in a setting or in their state."
         return self._difference(step, wrong, "after", meaning)
 
     def _agree(self, pair: Pair, theirs: Sketch, ours: Sketch) -> bool:
-        rounding = rounding_between(pair.reference.epsilon, pair.candidate.epsilon, theirs)
-        return are_equal(theirs, ours, rounding + self._share * self._travelled.get(pair.name, 0.0))
+        rounding = _rounding(pair.reference, pair.candidate, theirs)
+        return are_equal(theirs, ours, rounding + self._share * self._moved_so_far.get(pair.name, 0.0))
 
     def _difference(self, step: int, wrong: list[Pair], when: Which, meaning: str) -> Difference | None:
         if not wrong:
@@ -115,17 +94,17 @@ class Weights:
 
 def compare_clips(step: int, pairs: Sequence[Pair], tolerance: Tolerance) -> Difference | None:
     """Compare the clipped gradients, and then the clips, which count even if these gradients are too short for them."""
-    if (clipped := measure(pairs, tolerance, {}, "applied")).distance.error > tolerance.doubtful:
+    if (clipped := measure(pairs, tolerance, {}, "applied")).distance.error > tolerance.different:
         message = "the gradients agree before clipping, and differ after it"
         return measured(Difference("gradient", step, message, "", ORDER, modules_of(clipped.wrong)), clipped.distance)
-    if wrong := [pair for pair in clipped_unalike(pairs) if not _may_be_clipped_by_hand(pair)]:
+    if wrong := [pair for pair in clipped_differently(pairs) if not _may_be_clipped_by_hand(pair)]:
         theirs, ours = (_clip_in_words(side.clip) for side in (wrong[0].reference, wrong[0].candidate))
         message = f"the candidate {ours}, and the reference {theirs}"
         return Difference("gradient", step, message, "", ORDER, modules_of(wrong))
     return None
 
 
-def clipped_unalike(pairs: Sequence[Pair]) -> list[Pair]:
+def clipped_differently(pairs: Sequence[Pair]) -> list[Pair]:
     return [pair for pair in pairs if pair.reference.applied.any() and not _have_one_clip(pair)]
 
 
@@ -137,7 +116,7 @@ def _have_one_clip(pair: Pair) -> bool:
 
 
 def _may_be_clipped_by_hand(pair: Pair) -> bool:
-    return any(side.clip is None and side.lengths_read for side in (pair.reference, pair.candidate))
+    return any(side.clip is None and side.norms_read for side in (pair.reference, pair.candidate))
 
 
 def _clip_in_words(clip: tuple[str, float] | None) -> str:
@@ -155,14 +134,14 @@ def divides_in_its_step(pairs: Sequence[Pair], tolerance: Tolerance) -> str:
 def compare_ranks(step: int, who: str, pairs: Sequence[Pair], tolerance: Tolerance) -> Difference | None:
     """Compare two ranks of one run. Rank 0 is the reference in `pairs`."""
     if apart := [pair for pair in pairs if not are_equal(pair.reference.before, pair.candidate.before)]:
-        return Difference("ranks", step, f"{who} hold different weights", "", RANKS, modules_of(apart))
+        return Difference("ranks", step, f"{who} hold different weights", "", SEVERAL_GPUS, modules_of(apart))
     measurement = measure(pairs, tolerance, {}, "applied")
     if not measurement.differs or all(are_equal(pair.reference.applied, pair.candidate.applied) for pair in pairs):
         return None
     message = f"{who} step with different gradients"
     meaning = "The gradients are not averaged over the ranks before the step, so the copies of the model drift apart."
     return measured(
-        Difference("ranks", step, message, meaning, RANKS, modules_of(measurement.wrong)), measurement.distance
+        Difference("ranks", step, message, meaning, SEVERAL_GPUS, modules_of(measurement.wrong)), measurement.distance
     )
 
 
@@ -179,13 +158,13 @@ class Untrained:
             if (twin := next(twins, None)) is not None:
                 self._both[name] = theirs.pop(name), ours.pop(twin)
         self._only_in = {"reference": _lacking(theirs, candidate), "candidate": _lacking(ours, reference)}
-        self.began_apart = [name for name, pair in self._both.items() if not _began_alike(*pair)]
+        self.began_unequal = [name for name, pair in self._both.items() if not _began_alike(*pair)]
 
     def differences(self, step: int, tolerance: Tolerance) -> list[Difference]:
         found, both = [], self._both
         for what, lesson in LESSONS.items():
             if names := [name for name in both if both[name][0].what == what and _moved_apart(*both[name], tolerance)]:
-                distance = Distance.between(*(joined(both[name][side].now for name in names) for side in (0, 1)))
+                distance = Distance.between(*(np.hstack([both[name][side].now for name in names]) for side in (0, 1)))
                 subject = listed(names) + (", which no optimizer steps," if what == "weights" else "")
                 message = f"{subject} {'differs' if len(names) == 1 else 'differ'}"
                 is_batchnorm = any(name.endswith(".running_mean") for name in names)
@@ -197,10 +176,10 @@ class Untrained:
                     found.append(Difference(what, step, message, "", lesson, tuple(moved)))
         return found
 
-    def doubt(self) -> str:
+    def reason(self) -> str:
         """Return why these tensors keep steps that agree from being "same", or nothing."""
-        if self.began_apart:
-            return f"these steps agree, but {listed(self.began_apart)} began with other values in the two runs"
+        if self.began_unequal:
+            return f"these steps agree, but {listed(self.began_unequal)} began with other values in the two runs"
         for role, own in self._only_in.items():
             if own:
                 return f"these steps agree, but only the {role} has {listed(list(own))}, which may come into use later"
@@ -229,7 +208,7 @@ def _has_moved(tensor: UntrainedTensor) -> bool:
 def _began_alike(theirs: UntrainedTensor, ours: UntrainedTensor) -> bool:
     if theirs.first.shape != ours.first.shape:  # it grew, as a cache or a queue does
         return True
-    return are_equal(theirs.first, ours.first, rounding_between(theirs.epsilon, ours.epsilon, theirs.first))
+    return are_equal(theirs.first, ours.first, _rounding(theirs, ours, theirs.first))
 
 
 def _moved_apart(theirs: UntrainedTensor, ours: UntrainedTensor, tolerance: Tolerance) -> bool:
@@ -237,7 +216,12 @@ def _moved_apart(theirs: UntrainedTensor, ours: UntrainedTensor, tolerance: Tole
         return False
     with np.errstate(invalid="ignore"):
         move = theirs.now - theirs.first if theirs.first.shape == theirs.now.shape else theirs.now
-    allowance = tolerance.doubtful * length(move) + rounding_between(theirs.epsilon, ours.epsilon, theirs.now)
+    allowance = tolerance.different * norm(move) + _rounding(theirs, ours, theirs.now)
     if theirs.what == "buffers":
         allowance += OF_A_BUFFER * tolerance.same * math.sqrt(math.prod(theirs.shape))
     return not are_equal(theirs.now, ours.now, allowance)
+
+
+def _rounding(theirs: Parameter | UntrainedTensor, ours: Parameter | UntrainedTensor, sketch: Sketch) -> float:
+    """Return how far apart the same numbers can be once they are stored in these two tensors' dtypes."""
+    return 0.0 if theirs.epsilon == ours.epsilon else max(theirs.epsilon, ours.epsilon) * norm(sketch)

@@ -7,22 +7,12 @@ import numpy as np
 
 from accumlab._rounding import ERRORS
 from accumlab._text import format_numbers, listed, plural, told_apart
+from accumlab.tools.report import BATCHNORM, CLEARING, COUPLED, ORDER, SCALING, SEVERAL_GPUS
 from accumlab.tools.verifier.distance import Pair, Pairing, are_equal, both_sides, modules_of, pair_up
 from accumlab.tools.verifier.judge import gradients, state
-from accumlab.tools.verifier.judge.outcome import (
-    BATCHNORM,
-    CLEARING,
-    COUPLED,
-    ORDER,
-    RANKS,
-    SCALING,
-    Compared,
-    Difference,
-    Judgement,
-    measured,
-)
+from accumlab.tools.verifier.judge.outcome import Compared, Difference, Judgement, measured
 from accumlab.tools.verifier.judge.samples import Samples, compare_samples, regular_channels, unequal_draws
-from accumlab.tools.verifier.trace import Run, Step
+from accumlab.tools.verifier.runs import Run, Step
 
 NO_COINCIDENCE = ERRORS["float32"].usual  # gradients this close came from the same samples, however those looked
 MANY_NUMBERS = 8  # two gradients with this many are not parallel by chance
@@ -64,9 +54,9 @@ class StepByStep:
                 samples = compare_samples(theirs, ours, self._regular)
                 self._compare(number, theirs[0], ours[0], pairing, samples, unequal_draws(theirs, ours, samples))
             if not self._judgement.differences:
-                self._judgement.doubt = self._borderline or self._why_agreement_is_not_enough()
+                self._judgement.reason = self._borderline or self._why_agreement_is_not_enough()
         except _Stop as stop:
-            self._judgement.doubt, self._judgement.is_cut_short = str(stop), True
+            self._judgement.reason, self._judgement.is_cut_short = str(stop), True
 
     def _compare(self, number: int, theirs: Step, ours: Step, pairing: Pairing, samples: Samples, draws: str) -> None:
         """Compare one step. `draws` says where the runs drew different random numbers, if they did."""
@@ -81,8 +71,8 @@ class StepByStep:
         if not is_exact:
             self._require_as_many_samples(number, samples, theirs, ours)
         self._require_the_same_parameters(number, pairing)
-        rates_differ = add(state.compare_rates(number, pairs) or state.compare_settings(number, pairs))
-        self._require_the_same_weights(number, pairs, untrained.began_apart if number == 1 and not is_exact else [])
+        rates_differ = add(state.compare_settings(number, pairs))
+        self._require_the_same_weights(number, pairs, untrained.began_unequal if number == 1 and not is_exact else [])
         if not any(np.isfinite(side).all() for side in sides):
             raise _Stop(f"at step {number}, the gradient is NaN or infinite in both runs")
         if not is_exact and not (is_a_factor and np.count_nonzero(sides[0]) >= MANY_NUMBERS):
@@ -136,7 +126,7 @@ class StepByStep:
         )
         cause = "", SCALING
         if samples.repeats[1] == samples.repeats[0] * len(self._runs[1].traces) > samples.repeats[0]:
-            cause = "Every rank trains on the same samples. Give each its own share.", RANKS
+            cause = "Every rank trains on the same samples. Give each its own share.", SEVERAL_GPUS
         self._judgement.add(Difference("steps", number, message, *cause, ratio=got / expected))
         raise _Stop
 
@@ -155,7 +145,7 @@ class StepByStep:
             raise _Stop(f"step {number} saw different samples in the two runs, in argument {argument} of {model}{why}")
 
     def _require_the_same_weights(self, number: int, pairs: list[Pair], untrained_apart: list[str]) -> None:
-        if apart := state.began_apart(number, pairs) + untrained_apart:
+        if apart := state.began_unequal(number, pairs) + untrained_apart:
             raise _Stop(f"the runs began with different weights, in {listed(apart)}; give both one seed or checkpoint")
         if self._judgement.add(self._weights.before(number, pairs)):
             raise _Stop
@@ -193,7 +183,7 @@ class StepByStep:
         of_factor = self._cause_of_factor(number, distance.ratio, share) if extent == "every parameter" else None
         cause = of_factor or self._seen_cause(moved)
         if any(found.what == "ranks" for found in judgement.differences):  # which is reported by itself
-            cause = "", RANKS
+            cause = "", SEVERAL_GPUS
         elif math.isnan(distance.error):
             cause = "", ORDER
         message = "only the short last window differs: " * (share < 1) + seen
@@ -209,8 +199,8 @@ class StepByStep:
         causes = [
             (window, f"{has_calls}, and its losses are summed where they should be averaged", SCALING),
             (1 / window if window else 1, f"{has_calls}, and its losses are divided by that twice", SCALING),
-            (ranks, f"{of_ranks} are summed", RANKS),
-            (1 / ranks, f"{of_ranks} are averaged twice", RANKS),
+            (ranks, f"{of_ranks} are summed", SEVERAL_GPUS),
+            (1 / ranks, f"{of_ranks} are averaged twice", SEVERAL_GPUS),
         ]
         if share < 1:  # the full windows were right, which rules those out
             causes = [(share, "Its losses are divided as if it were a full window", SCALING)]
@@ -231,14 +221,14 @@ class StepByStep:
                 f"the program's own code clips the gradient, and found it {factor:.2f}× as long in the candidate. "
                 "If that code doesn't also divide, the scale is wrong: verify again with clipping off"
             )
-        unalike = [pair for pairs in steps for pair in state.clipped_unalike(pairs)]
+        unalike = [pair for pairs in steps for pair in state.clipped_differently(pairs)]
         sides = [side for pair in unalike for side in (pair.reference, pair.candidate)]
         if unalike and all(are_equal(side.gradient, side.applied) for side in sides):
             return (
                 "only one run clips with torch's functions, and these gradients are too short to show whether the "
                 "other's own code does the same; verify again with a lower limit"
             )
-        return state.Untrained(*(ranks[0] for ranks in self._steps[-1])).doubt() if steps else ""
+        return state.Untrained(*(ranks[0] for ranks in self._steps[-1])).reason() if steps else ""
 
 
 def _compare_dropout(number: int, theirs: Step, ours: Step) -> Difference | None:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from accumlab._text import format_error, joined, plural, told_apart
-from accumlab.tools.verifier.distance import Tolerance, distance_of, length, pair_up
+from accumlab.tools.report import ORDER, SCALING, SEVERAL_GPUS
+from accumlab.tools.verifier.distance import Tolerance, distance_of, norm, pair_up
 from accumlab.tools.verifier.judge.gradients import ROUNDINGS_APART
-from accumlab.tools.verifier.judge.outcome import ORDER, RANKS, SCALING, Difference, Judgement
+from accumlab.tools.verifier.judge.outcome import Difference, Judgement
 from accumlab.tools.verifier.judge.steps import StepByStep
-from accumlab.tools.verifier.trace import Forecast, Run
+from accumlab.tools.verifier.runs import FutureRates, Run
 
 UNEVEN = 10  # rounding grows this much on its way back through the layers. A mistake spoils them all about alike
 # These mistakes exist only in half precision, so the checker reports what float32 has taken out of the runs.
@@ -38,7 +39,7 @@ def judge(
     pairings = [pair_up(theirs, ours, candidate).pairs for theirs, ours in steps]
     rounding: dict[str, float] = {}
     for pair in (pair for pairs in pairings for pair in pairs):
-        gap = length(pair.candidate.gradient - pair.reference.gradient)
+        gap = norm(pair.candidate.gradient - pair.reference.gradient)
         rounding[pair.name] = max(gap, rounding.get(pair.name, 0.0))
     judgement = _judge(reference, candidate, tolerance, ignore, rounding)
     if not 0 < (number := _step_like_rounding(judgement)) <= len(pairings):
@@ -46,7 +47,7 @@ def judge(
     own, error = distance_of(pairings[number - 1]).error, judgement.differences[0].error or 0.0
     if own > tolerance.same and ROUNDINGS_APART * own > error > tolerance.same:
         judgement.differences.clear()
-        judgement.doubt = (
+        judgement.reason = (
             f"the gradient's error at step {number} is {format_error(error)}, but this model magnifies rounding: the "
             f"reference's own gradient moves by {format_error(own)} when its activations change in their last bit. "
             "Run both in float64"
@@ -73,12 +74,12 @@ def _judge(
     if all(run.traces for run in (reference, candidate)):
         StepByStep(reference, candidate, judgement, rounding).compare()
     if failure := why_it_failed(reference) or why_it_failed(candidate) or _why_epochs_differ(reference, candidate):
-        judgement.doubt, judgement.has_crashed = failure, True
+        judgement.reason, judgement.has_crashed = failure, True
         return judgement
     if not judgement.differences and not judgement.is_cut_short:
         _compare_lengths(reference, candidate, judgement)
     if not judgement.differences and not judgement.is_cut_short:
-        _compare_what_is_to_come(reference, candidate, judgement, ignore)
+        _compare_later_steps(reference, candidate, judgement, ignore)
     return judgement
 
 
@@ -118,11 +119,11 @@ def _compare_lengths(reference: Run, candidate: Run, judgement: Judgement) -> No
         counts = sorted({len(trace.steps) for trace in run.traces})
         if len(counts) > 1:
             message = f"one of the {run.role}'s ranks took {plural(counts[0], 'step')}, and another {counts[-1]}"
-            judgement.differences.append(Difference("ranks", counts[0] + 1, message, "", RANKS))
+            judgement.differences.append(Difference("ranks", counts[0] + 1, message, "", SEVERAL_GPUS))
             return
     theirs, ours = reference.traces[0], candidate.traces[0]
     if theirs.ended_on_nan and ours.ended_on_nan:
-        judgement.doubt = f"after step {len(ours.steps)}, the gradient was NaN or infinite until both runs ended"
+        judgement.reason = f"after step {len(ours.steps)}, the gradient was NaN or infinite until both runs ended"
     elif len(theirs.steps) != len(ours.steps) and not (theirs.has_all_steps and ours.has_all_steps):
         expected, got = (f"{'at least ' * trace.has_all_steps}{len(trace.steps)}" for trace in (theirs, ours))
         message = f"the number of steps is {got} in the candidate, against {expected} in the reference"
@@ -134,27 +135,27 @@ def _compare_lengths(reference: Run, candidate: Run, judgement: Judgement) -> No
         step = min(len(theirs.steps), len(ours.steps)) + 1
         judgement.differences.append(Difference("steps", step, message, meaning, SCALING))
     elif not judgement.compared:
-        judgement.doubt = "every gradient was zero in both runs, or only rounding, so there was nothing to compare"
+        judgement.reason = "every gradient was zero in both runs, or only rounding, so there was nothing to compare"
 
 
-def _compare_what_is_to_come(reference: Run, candidate: Run, judgement: Judgement, ignore: frozenset[str]) -> None:
+def _compare_later_steps(reference: Run, candidate: Run, judgement: Judgement, ignore: frozenset[str]) -> None:
     """Look for what would make the real runs differ, although the compared steps agree."""
     theirs, ours = reference.traces[0], candidate.traces[0]
     kinds = sorted(candidate.kinds - reference.kinds - ignore)
-    judgement.add(*map(_compare_forecast, theirs.forecasts, ours.forecasts))
+    judgement.add(*map(_compare_future_rates, theirs.future_rates, ours.future_rates))
     for kind in filter(HALF_PRECISION_KINDS.__contains__, kinds):
         message = f"the candidate {HALF_PRECISION_KINDS[kind]}, and the reference doesn't"
         judgement.differences.append(Difference("gradient", 1 + (kind == "stale-autocast"), message, "", ORDER))
-    if judgement.differences or judgement.doubt:
+    if judgement.differences or judgement.reason:
         return
     if kinds:
-        judgement.doubt = (
+        judgement.reason = (
             f"these steps agree, but the checker finds {joined(kinds)} in the candidate and not in the reference. "
             f"Fix that, or waive it with --ignore {','.join(kinds)}"
         )
     else:
-        unknown = _why_schedules_are_unknown(theirs.forecasts, ours.forecasts)
-        judgement.doubt = unknown or _why_precision_matters(theirs.half, ours.half, judgement.tolerance)
+        unknown = _why_schedules_are_unknown(theirs.future_rates, ours.future_rates)
+        judgement.reason = unknown or _why_precision_matters(theirs.half, ours.half, judgement.tolerance)
 
 
 def _why_precision_matters(theirs: set[str], ours: set[str], tolerance: Tolerance) -> str:
@@ -175,7 +176,7 @@ def _why_precision_matters(theirs: set[str], ours: set[str], tolerance: Toleranc
     return ""
 
 
-def _why_schedules_are_unknown(reference: Sequence[Forecast], candidate: Sequence[Forecast]) -> str:
+def _why_schedules_are_unknown(reference: Sequence[FutureRates], candidate: Sequence[FutureRates]) -> str:
     """Return a doubt if one run has a scheduler, and the other has none or sets its learning rate by hand."""
     for theirs, ours in zip(reference, candidate, strict=False):
         for role, one, other in (("reference", theirs, ours), ("candidate", ours, theirs)):
@@ -189,7 +190,7 @@ def _why_schedules_are_unknown(reference: Sequence[Forecast], candidate: Sequenc
     return ""
 
 
-def _compare_forecast(reference: Forecast, candidate: Forecast) -> Difference | None:
+def _compare_future_rates(reference: FutureRates, candidate: FutureRates) -> Difference | None:
     """Compare the learning rates that one optimizer's schedulers would go on to set."""
     steps = min(len(reference.rates), len(candidate.rates))
     theirs, ours = np.array(reference.rates[:steps]), np.array(candidate.rates[:steps])

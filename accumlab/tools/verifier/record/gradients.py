@@ -14,11 +14,11 @@ from torch import Tensor
 from accumlab._text import format_bytes
 from accumlab._torch_private import is_plain
 from accumlab.tools.launch.mailbox import Mailbox
-from accumlab.tools.verifier.distance import Pair, Tolerance, counterparts, distance_of, length
+from accumlab.tools.verifier.distance import Pair, Tolerance, counterparts, distance_of, norm
 from accumlab.tools.verifier.record.sketch import as_array, flat, gradient_sketch, is_sharded
-from accumlab.tools.verifier.trace import Parameter, Sketch, Step
+from accumlab.tools.verifier.runs import Parameter, Sketch, Step
 
-MOST_LOOKS = 16  # lengths kept for each parameter and step. A clip by hand reads `.grad` only a few times
+MOST_READS = 16  # lengths kept for each parameter and step. A clip by hand reads `.grad` only a few times
 NO_LIMIT = 1e9  # an infinite limit is the usual way to measure the norm
 ROOM_TO_SPARE = 1.1  # the gradients are not all that a run writes to its temporary folder
 Update = list[tuple[Tensor, Parameter]]  # the parameters that one optimizer is about to step, each with its record
@@ -27,7 +27,7 @@ Update = list[tuple[Tensor, Parameter]]  # the parameters that one optimizer is 
 @dataclass
 class _Clip:
     before: Sketch
-    length_after: float = 0.0
+    norm_after: float = 0.0
     limit: tuple[str, float] | None = None  # as `Parameter.clip`
 
 
@@ -36,7 +36,7 @@ class GradientHistory:
 
     def __init__(self) -> None:
         self._clips: dict[int, _Clip] = {}
-        self._lengths_read: dict[int, list[Tensor]] = {}
+        self._norms_read: dict[int, list[Tensor]] = {}
 
     def clip_begins(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
@@ -46,7 +46,7 @@ class GradientHistory:
     def clip_ends(self, parameters: Sequence[Tensor], by: str, limit: float) -> None:
         for parameter in parameters:
             clip = self._clips[id(parameter)]
-            clip.length_after = length(gradient_sketch(parameter))
+            clip.norm_after = norm(gradient_sketch(parameter))
             if limit < NO_LIMIT:
                 clip.limit = by, limit
 
@@ -61,26 +61,26 @@ class GradientHistory:
         """
         if (clip := self._clips.get(id(parameter))) is None:
             return applied, None
-        factor = length(applied) / clip.length_after if 0 < clip.length_after < np.inf else 1.0
+        factor = norm(applied) / clip.norm_after if 0 < clip.norm_after < np.inf else 1.0
         return clip.before * factor, clip.limit and (clip.limit[0], clip.limit[1] * factor)
 
-    def looked_at(self, parameter: Tensor) -> None:
+    def note_read(self, parameter: Tensor) -> None:
         """Note the gradient's length as the program's own code reads it, perhaps to clip it by hand."""
-        gradient, lengths = parameter.grad, self._lengths_read.setdefault(id(parameter), [])
-        if gradient is None or gradient.is_sparse or not is_plain(gradient) or len(lengths) >= MOST_LOOKS:
+        gradient, lengths = parameter.grad, self._norms_read.setdefault(id(parameter), [])
+        if gradient is None or gradient.is_sparse or not is_plain(gradient) or len(lengths) >= MOST_READS:
             return
         lengths.append(torch.linalg.vector_norm(gradient.detach()))
 
-    def lengths_read(self, parameter: Tensor) -> list[float]:
+    def norms_read(self, parameter: Tensor) -> list[float]:
         """Return those lengths and the present one, or nothing if torch's functions clipped the gradient."""
-        if id(parameter) in self._lengths_read and id(parameter) not in self._clips:
-            del self._lengths_read[id(parameter)][MOST_LOOKS - 1 :]
-            self.looked_at(parameter)
-            return [size.item() for size in self._lengths_read[id(parameter)]]
+        if id(parameter) in self._norms_read and id(parameter) not in self._clips:
+            del self._norms_read[id(parameter)][MOST_READS - 1 :]
+            self.note_read(parameter)
+            return [size.item() for size in self._norms_read[id(parameter)]]
         return []
 
 
-class _Offer(NamedTuple):
+class _Saved(NamedTuple):
     parameter: Parameter
     file: Path  # which doesn't exist if there is no gradient
     scale: float  # a GradScaler's, which a fused optimizer has yet to divide by
@@ -96,28 +96,28 @@ class GradientSync:
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox, self._folder = mailbox, mailbox.folder
         self._files = (self._folder / f"gradient-{count}.npy" for count in itertools.count())
-        self._number, self._offers = 0, list[_Offer]()  # the step that was read last
+        self._number, self._saved = 0, list[_Saved]()  # the step that was read last
 
-    def offer(self, number: int, update: Update, scale: float, writes: bool) -> None:
+    def save(self, number: int, update: Update, scale: float, writes: bool) -> None:
         """Save the gradients of step `number`, one at a time. Every rank gathers a sharded one, and one `writes` it."""
         for (parameter, record), file in zip(update, self._files, strict=False):
             gradient = None if parameter.grad is None else flat(parameter.grad)
             if writes:
-                self._mailbox.post(f"gradient-{number}.index", _Offer(record, file, scale))
+                self._mailbox.post(f"gradient-{number}.index", _Saved(record, file, scale))
             if writes and gradient is not None:
                 np.save(file, as_array(gradient))
 
-    def take(self, number: int, step: Step, update: Update, scale: float) -> bool:
+    def load(self, number: int, step: Step, update: Update, scale: float) -> bool:
         """Overwrite the gradients of the step's last update with the reference's. Return whether there were any."""
         if self._number != number:
-            self._number, self._offers = number, self._mailbox.read(f"gradient-{number}.index")
-        order = counterparts([offer.parameter for offer in self._offers], step.parameters)[-len(update) :]
-        matched = [(*own, self._offers[index]) for own, index in zip(update, order, strict=True) if index is not None]
-        scale *= _own_factor([Pair("", offer.parameter, record) for _, record, offer in matched])
+            self._number, self._saved = number, self._mailbox.read(f"gradient-{number}.index")
+        order = counterparts([saved.parameter for saved in self._saved], step.parameters)[-len(update) :]
+        matched = [(*own, self._saved[index]) for own, index in zip(update, order, strict=True) if index is not None]
+        scale *= _own_factor([Pair("", saved.parameter, record) for _, record, saved in matched])
         taken = False
-        for parameter, _, offer in matched:
-            if parameter.grad is not None and offer.file.exists() and np.isfinite(offer.parameter.applied).all():
-                _overwrite(parameter, torch.from_numpy(np.load(offer.file)).mul_(scale / offer.scale))
+        for parameter, _, saved in matched:
+            if parameter.grad is not None and saved.file.exists() and np.isfinite(saved.parameter.applied).all():
+                _overwrite(parameter, torch.from_numpy(np.load(saved.file)).mul_(scale / saved.scale))
                 taken = True
         return taken
 

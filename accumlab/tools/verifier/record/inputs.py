@@ -13,24 +13,24 @@ from torch import Tensor, nn
 from accumlab._nodes import is_leaf, walk
 from accumlab._torch_private import is_plain, saved_value
 from accumlab.tools.verifier.record.sketch import as_array
-from accumlab.tools.verifier.trace import Input
+from accumlab.tools.verifier.runs import Input
 
 PROJECTIONS = 4  # for each row. Two different rows hardly ever agree in all of them
 MOST_INTEGERS = 2**22  # more than this would make the record large, and get fingerprints as floats do
 MOST_TENSORS = 4096  # in one call, to bound the time that a long list takes
 MOST_ROWS_ACROSS = 4096  # a longer second axis is not a batch
 # Operations through which samples meet weights, and the names under which they save their operands.
-MEETINGS = ("Mm", "Addmm", "Mv", "Addmv", "Bmm", "Convolution", "Embedding")
+WITH_WEIGHTS = ("Mm", "Addmm", "Mv", "Addmv", "Bmm", "Convolution", "Embedding")
 OPERANDS = ("self", "other", "mat", "mat1", "mat2", "input", "indices")
 
 
-def tensors_in(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: Any, path: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors in nested mappings, lists, tuples and dataclasses, each with its path."""
     if isinstance(value, Tensor):
         yield path, value
     elif depth:
         for key, part in _parts(value):
-            yield from tensors_in(part, f"{path}.{key}", depth - 1)
+            yield from named_tensors(part, f"{path}.{key}", depth - 1)
 
 
 def _parts(value: Any) -> list[tuple[Any, Any]]:
@@ -44,7 +44,7 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
 
 
 def from_arguments(model: str, args: Sequence[Any], kwargs: Mapping[str, Any], call: int) -> list[Input]:
-    tensors = tensors_in({**dict(enumerate(args)), **kwargs})
+    tensors = named_tensors({**dict(enumerate(args)), **kwargs})
     data = ((path, tensor) for path, tensor in tensors if _is_data(tensor))
     return [_fingerprint(model + path, tensor, call) for path, tensor in itertools.islice(data, MOST_TENSORS)]
 
@@ -55,7 +55,7 @@ def from_graph(roots: Sequence[Any], call: int) -> list[Input]:
     for node in walk(getattr(root, "grad_fn", None) for root in roots):
         operation = type(node).__name__.partition("Backward")[0]
         scales_a_weight = operation == "Mul" and any(is_leaf(parent) for parent, _ in node.next_functions)
-        if operation not in MEETINGS and not scales_a_weight:
+        if operation not in WITH_WEIGHTS and not scales_a_weight:
             continue
         for name in OPERANDS:
             tensor = saved_value(node, name)
@@ -77,15 +77,16 @@ def _fingerprint(channel: str, tensor: Tensor, call: int) -> Input:
         return Input(channel, shape, call, integers=as_array(tensor).astype(np.int64))
     numbers = tensor.float().nan_to_num(0.0, 0.0, 0.0).numpy()
     with np.errstate(all="ignore"):
-        marks = {0: _marks(numbers), None: _marks(numbers[None])}  # a lone sample may come without a batch axis
+        # A lone sample may come without a batch axis.
+        fingerprints = {0: _projections(numbers), None: _projections(numbers[None])}
         if len(shape) > 1 and shape[1] <= MOST_ROWS_ACROSS:
-            marks[1] = _marks(np.moveaxis(numbers, 1, 0))
+            fingerprints[1] = _projections(np.moveaxis(numbers, 1, 0))
         unpadded = _unpadded(numbers.reshape(len(numbers), -1))
     is_two_valued = bool(((numbers == numbers.min()) | (numbers == numbers.max())).all())
-    return Input(channel, shape, call, marks=marks, unpadded=unpadded, is_two_valued=is_two_valued)
+    return Input(channel, shape, call, fingerprints=fingerprints, unpadded=unpadded, is_two_valued=is_two_valued)
 
 
-def _marks(rows: np.ndarray) -> np.ndarray:
+def _projections(rows: np.ndarray) -> np.ndarray:
     """Return random projections of each row, then its length. Zeros added at the end of an axis change neither."""
     if rows.ndim == 1:
         rows = rows[:, None]

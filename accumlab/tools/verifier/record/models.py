@@ -13,9 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from accumlab._torch_private import is_plain, saved_buffers
 from accumlab._training import has_weights
 from accumlab.tools.checker.record.averages import is_dense
-from accumlab.tools.verifier.distance import are_equal, length
+from accumlab.tools.verifier.distance import are_equal, norm
 from accumlab.tools.verifier.record.sketch import epsilon, is_sharded, sketch
-from accumlab.tools.verifier.trace import Sketch, UntrainedTensor
+from accumlab.tools.verifier.runs import Sketch, UntrainedTensor
 from accumlab.trace.variables import reachable
 
 # Under these names DDP, torch.compile, Fabric and activation checkpointing keep the module that they wrap.
@@ -136,7 +136,7 @@ class LooseAverages:
         self._weight: weakref.ref[Tensor] | None = None
         self.has_a_copy = False
         self._past: list[Sketch] = []  # the weight as each step began
-        self._strangers: set[str] = set()  # of its shape, but something else from the start
+        self._unrelated: set[str] = set()  # of its shape, but something else from the start
 
     def untrained(self, trained: Sequence[Tensor], known: Container[int]) -> dict[str, UntrainedTensor]:
         """Call this as each step begins. `known` has the ids of the tensors that are compared anyway."""
@@ -144,18 +144,18 @@ class LooseAverages:
         if weight is None:
             return {}
         self._past.append(now := sketch(weight))
-        reach = max(length(earlier - now) for earlier in self._past)
+        reach = max(norm(earlier - now) for earlier in self._past)
         found = {}
         for name, tensor in _of_shape(weight, known):
-            if name in self._strangers:
+            if name in self._unrelated:
                 continue
             seen = sketch(tensor)
             is_copy = any(np.array_equal(earlier, seen) for earlier in self._past)
-            if len(self._past) == 1 and not are_equal(now, seen, epsilon(tensor) * length(seen)):
-                self._strangers.add(name)
+            if len(self._past) == 1 and not are_equal(now, seen, epsilon(tensor) * norm(seen)):
+                self._unrelated.add(name)
                 continue
             self.has_a_copy = True
-            if not is_copy and length(seen - now) <= AVERAGES_REACH * reach < length(now):
+            if not is_copy and norm(seen - now) <= AVERAGES_REACH * reach < norm(now):
                 found[name] = UntrainedTensor("weights", tuple(tensor.shape), epsilon(tensor), self._past[0], seen)
         return found
 

@@ -23,13 +23,13 @@ from accumlab.tools.verifier.record.inputs import from_graph
 from accumlab.tools.verifier.record.models import Models
 from accumlab.tools.verifier.record.schedules import Schedules
 from accumlab.tools.verifier.record.sketch import epsilon, gradient_sketch, sketch
-from accumlab.tools.verifier.trace import FIRST_STEPS, Parameter, Settings, Step, Trace
+from accumlab.tools.verifier.runs import FIRST_STEPS, Parameter, Settings, Step, Trace
 from accumlab.trace import events
 
 EXTRA_STEPS = 10  # to wait for an optimizer that is stepped less often, such as a GAN's generator's
 GRAPHS_READ = 2  # for their dtypes, in each window. Its other micro-batches run the same code
 # In a few steps, these may move the weights too little to be seen there.
-SETTINGS = ("weight_decay", "momentum", "betas", "eps")
+SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")
 MOST_BACKWARDS = 5000  # in one window. A loop that updates its weights by hand would otherwise run to its end
 # An epoch within both limits is run whole, which is surer than shortening it and saves starting the program again.
 LONGEST_EPOCH, MOST_BYTES_FOR_AN_EPOCH = 24, 200e6
@@ -63,7 +63,7 @@ class Recorder:
         return self.trace.has_all_steps or bool(self.trace.failure)
 
     @property
-    def _leads(self) -> bool:
+    def _posts_for_all(self) -> bool:
         return self._settings.role == "reference" and self.trace.rank == 0
 
     def handlers(self) -> events.Handlers:
@@ -72,7 +72,7 @@ class Recorder:
             events.BackwardBegins: self._backward_begins,
             events.ClipBegins: lambda event: self._gradients.clip_begins(event.parameters),
             events.ClipEnds: self._clip_ends,
-            events.GradUsed: lambda event: self._gradients.looked_at(event.parameter),
+            events.GradUsed: lambda event: self._gradients.note_read(event.parameter),
             events.ScalerStepBegins: lambda event: setattr(self, "_scaler_stepped", False),
             events.ScalerStepEnds: self._scaler_step_ends,
             events.SchedulerStepped: self._schedules.scheduler_stepped,
@@ -116,7 +116,7 @@ class Recorder:
     def _shared_loss(self, loss: Any) -> Any:
         """Return the reference's loss if only rounding differs, because a line search would make much of that."""
         name, own = f"loss-{len(self.trace.steps)}-{self._turn}", loss.item() if isinstance(loss, Tensor) else loss
-        if self._leads:
+        if self._posts_for_all:
             self._mailbox.post(name, float(own))
         shared = self._mailbox.latest(name)
         if shared is None or not math.isclose(shared, own, rel_tol=SAME_LOSS):
@@ -192,13 +192,12 @@ class Recorder:
                 tuple(parameter.shape),
                 epsilon(parameter),
                 turn=self._turn,
-                lr=None if group.get("lr") is None else float(group["lr"]),
                 settings=_settings(group),
                 first=self.models.first.pop(parameter, None),
                 before=sketch(parameter),
                 gradient=gradient,
                 applied=applied,
-                lengths_read=self._gradients.lengths_read(parameter),
+                norms_read=self._gradients.norms_read(parameter),
                 clip=clip,
                 own_optimizer=type(optimizer).__name__ if has_its_own_step(optimizer) else "",
             )
@@ -207,8 +206,8 @@ class Recorder:
         self._turn += 1
         self.trace.ended_on_nan = False
         if self._settings.role == "reference":
-            self._gradient_sync.offer(len(self.trace.steps), self._update, scale, writes=self._leads)
-        elif self._gradient_sync.take(len(self.trace.steps), step, self._update, scale):
+            self._gradient_sync.save(len(self.trace.steps), self._update, scale, writes=self._posts_for_all)
+        elif self._gradient_sync.load(len(self.trace.steps), step, self._update, scale):
             self.trace.changes.add("updated both runs with the reference's gradient, so that errors don't pile up")
 
     def _step_for(self, optimizer: Optimizer, parameters: list[Tensor]) -> Step:
@@ -231,7 +230,7 @@ class Recorder:
         self._epochs.step_begins(number)
         gradient_bytes = 4 * sum(parameter.numel() for parameter in self._in_optimizers() if parameter.requires_grad)
         if number == 1:
-            if self._leads:
+            if self._posts_for_all:
                 size = gradient_bytes * (self._settings.steps or FIRST_STEPS + 2)
                 self._gradient_sync.require_room(size)
                 mailbox.post("progress", f"its gradients will take about {format_bytes(size)} of temporary disk space")
@@ -275,7 +274,7 @@ class Recorder:
         self._schedules.optimizer_stepped(optimizer)
         self.trace.has_all_steps = self._has_all_steps()
         if self.trace.has_all_steps:
-            self.trace.forecasts = self._schedules.forecasts()
+            self.trace.future_rates = self._schedules.future_rates()
 
     def _has_all_steps(self) -> bool:
         """Return whether the wanted steps are complete, with every optimizer's part of them."""
@@ -303,11 +302,8 @@ def _state_norms(state: dict[str, Any]) -> list[float]:
 
 
 def _settings(group: dict[str, Any]) -> dict[str, float]:
-    found: dict[str, Any] = {}
+    found: dict[str, Any] = {name: group.get(name) for name in SETTINGS}
     for name in SETTINGS:
-        value = group.get(name)
-        if isinstance(value, tuple | list):
-            found |= {f"{name}[{index}]": part for index, part in enumerate(value)}
-        else:
-            found[name] = value
-    return {name: float(value) for name, value in found.items() if isinstance(value, Real)}
+        if isinstance(parts := found[name], tuple | list):
+            found |= {f"{name}[{index}]": part for index, part in enumerate(parts)}
+    return {name: float(value) for name, value in found.items() if isinstance(value, Real | Tensor)}

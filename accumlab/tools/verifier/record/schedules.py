@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from accumlab.tools.verifier.trace import Forecast
+from accumlab.tools.verifier.runs import FutureRates
 from accumlab.trace import events
 
 # A forecast goes on for this many steps and a quarter more, after the rate first falls. By then, a schedule of another
@@ -30,10 +30,10 @@ class Schedules:
     def optimizer_stepped(self, optimizer: Any) -> None:
         self._calls[_identity(optimizer)].append([])
 
-    def forecasts(self) -> list[Forecast]:
+    def future_rates(self) -> list[FutureRates]:
         """Return a forecast for each optimizer. It has no rates unless the same calls came between all its steps."""
         with events.muted():
-            return [_forecast(calls) for calls in self._calls.values()]
+            return [_run_ahead(calls) for calls in self._calls.values()]
 
 
 def _identity(optimizer: Any) -> int:
@@ -41,14 +41,14 @@ def _identity(optimizer: Any) -> int:
     return next((id(parameter) for group in optimizer.param_groups for parameter in group["params"]), 0)
 
 
-def _forecast(calls: list[list[Any]]) -> Forecast:
+def _run_ahead(calls: list[list[Any]]) -> FutureRates:
     between, since = calls[1:-1], calls[-1]
     if len(between) < 2 or not between[0] or between[0] != between[1]:  # an epoch's last window may be shorter
-        return Forecast(len(calls), 0, [], is_stepped=any(calls[:-1]))
+        return FutureRates(len(calls), 0, [], is_stepped=any(calls[:-1]))
     groups = [{**group, "params": [], "lr": float(group["lr"])} for group in between[0][0].optimizer.param_groups]
     stand_in = SimpleNamespace(param_groups=groups, step=None)  # a scheduler looks `step` up, to warn
     copies = {scheduler: _copy(scheduler, stand_in) for scheduler in set(between[0])}
-    forecast, due = Forecast(len(calls), len(between[0]), []), between[0][len(since) :]
+    forecast, due = FutureRates(len(calls), len(between[0]), []), between[0][len(since) :]
     with suppress(Exception), warnings.catch_warnings(action="ignore"):  # it may end, or want a metric
         declines_at = math.inf
         while len(forecast.rates) < min(MOST_CALLS // forecast.calls, 1.25 * declines_at + FEWEST_STEPS):

@@ -22,10 +22,10 @@ from accumlab.tools.verifier.determinism.other_noise import OtherNoise
 from accumlab.tools.verifier.determinism.seeds import Dealer
 from accumlab.tools.verifier.determinism.streams import Streams
 from accumlab.tools.verifier.determinism.torch_noise import TorchNoise
-from accumlab.tools.verifier.record.inputs import from_arguments, tensors_in
+from accumlab.tools.verifier.record.inputs import from_arguments, named_tensors
 from accumlab.tools.verifier.record.models import class_name, is_wrapper
 from accumlab.tools.verifier.record.recorder import Recorder
-from accumlab.tools.verifier.trace import Input, Settings, Trace
+from accumlab.tools.verifier.runs import Input, Settings, Trace
 from accumlab.trace.events import BackwardBegins, OptimizerMade, subscribed
 from accumlab.trace.hooks import hooks_installed
 
@@ -148,7 +148,7 @@ class Session:
             self.recorder.window.inputs += inputs
             inputs.clear()
 
-        outputs = [tensor for _, tensor in tensors_in(output)]
+        outputs = [tensor for _, tensor in named_tensors(output)]
         for tensor in outputs:
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(count)

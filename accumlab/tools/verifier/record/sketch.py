@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accumlab._torch_private import local_part
-from accumlab.tools.verifier.trace import Sketch
+from accumlab.tools.verifier.runs import Sketch
 
 SIZE = 512  # a smaller tensor is its own sketch. For a larger one, a distance comes out to within about 3%
 ROWS = 512  # of SIZE numbers, taken at a time

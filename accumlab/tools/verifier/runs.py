@@ -30,13 +30,12 @@ class Parameter:
     shape: tuple[int, ...]
     epsilon: float  # of its dtype
     turn: int  # how many gradients a closure gave it before this one, in the same step
-    lr: float | None
-    settings: dict[str, float]  # its group's weight decay and the like
+    settings: dict[str, float]  # its group's learning rate, weight decay and the like
     first: Sketch | None  # the weights at the run's first backward; only in its first step
     before: Sketch  # the weights as the step begins
     gradient: Sketch  # unscaled, and as it would be without clipping
     applied: Sketch  # the gradient that the optimizer was given
-    lengths_read: list[float]  # of the gradient, whenever the program's own code looked at it, and at the step
+    norms_read: list[float]  # of the gradient, whenever the program's own code looked at it, and at the step
     clip: tuple[str, float] | None  # "norm" or "value", and the limit in the terms of `applied`
     own_optimizer: str  # the class of its optimizer, if that has a `step` that isn't torch's
     state: list[float] = field(default_factory=list)  # the norms of the optimizer's tensors for it, after the step
@@ -62,7 +61,7 @@ class Input:
     shape: tuple[int, ...]
     call: int  # backward may reach calls in another order than they were made in
     integers: np.ndarray | None = None  # tokens and labels are kept whole
-    marks: dict[int | None, np.ndarray] = field(default_factory=dict)  # else each row's fingerprint, by batch axis
+    fingerprints: dict[int | None, np.ndarray] = field(default_factory=dict)  # of other rows, by batch axis
     unpadded: np.ndarray | None = None  # fingerprints along axis 0 that padding on either side doesn't change
     is_two_valued: bool = False  # as a mask is
 
@@ -104,7 +103,7 @@ class Step:
 
 
 @dataclass
-class Forecast:
+class FutureRates:
     """The learning rates that an optimizer's schedulers would go on to set."""
 
     first_step: int
@@ -141,7 +140,7 @@ class Trace:
     changes: set[str] = field(default_factory=set)  # what verify did to the run
     notes: set[str] = field(default_factory=set)  # what it could not see
     findings: list[Finding] = field(default_factory=list)
-    forecasts: list[Forecast] = field(default_factory=list)  # by optimizer
+    future_rates: list[FutureRates] = field(default_factory=list)  # by optimizer
     half: set[str] = field(default_factory=set)  # the half precisions that it asked for, and got float32 in place of
     steps_wanted: int = FIRST_STEPS
     epoch: Epoch | None = None  # known from its second step on

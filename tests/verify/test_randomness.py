@@ -299,7 +299,7 @@ def in_several_rounds(model, x, y):
     "loss", [mixup, along_the_second_axis, in_another_order, for_copies_of_the_batch, in_several_rounds]
 )
 def test_noise_that_cannot_be_lined_up_is_undecided_and_its_line_is_named(loss):
-    assert is_undecided(verify(loss=loss), "random numbers drawn at test_chance.py:")
+    assert is_undecided(verify(loss=loss), "random numbers drawn at test_randomness.py:")
 
 
 @pytest.mark.parametrize(("side", "verdict"), [("right", "same"), ("left", "undecided")])

@@ -130,7 +130,7 @@ def protected(shared: Path, environment: Mapping[str, str] = os.environ, name: s
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder(name))
         caches = _cache_folders(environment)
-        for folder in (folder for cache in caches for folder in (*reversed(cache.parents), cache)):
+        for folder in dict.fromkeys(folder for cache in caches for folder in (*reversed(cache.parents), cache)):
             with suppress(OSError):  # Landlock takes only folders that exist
                 folder.mkdir()
                 stack.callback(_remove_if_empty, folder)
@@ -193,8 +193,8 @@ def _cache_folders(environment: Mapping[str, str]) -> list[Path]:
     places["hf"] = environment.get("HF_HOME") or cache / "huggingface"
     names = [environment.get(variable) or default.format_map(places) for variable, default in CACHES.items()]
     names.append(os.path.join(environment.get("TORCH_HOME") or cache / "torch", "hub"))
-    folders = [Path(name).expanduser().resolve() for name in names]
-    return [folder for folder in folders if not Path.cwd().resolve().is_relative_to(folder)]
+    folders, here = [Path(name).expanduser().resolve() for name in names], Path.cwd().resolve()
+    return [folder for folder in folders if not here.is_relative_to(folder)]
 
 
 def _user() -> str:

@@ -241,17 +241,19 @@ def redirecting(overlay: Overlay) -> Iterator[None]:
     """Send the file functions of every thread to the overlay during the block."""
     _add_audit_hook()
     with ExitStack() as stack:
-        for module in FUNCTIONS:
-            stack.enter_context(after_import(module, functools.partial(_install, module, stack)))
+        loaded = [module for module in FUNCTIONS if module in sys.modules]
+        _install(loaded, stack)  # all at once, because each call looks through every module
+        for module in FUNCTIONS.keys() - loaded:
+            stack.enter_context(after_import(module, functools.partial(_install, [module], stack)))
         _active.append(redirection := Redirection(overlay))
         stack.callback(_active.remove, redirection)
         yield
 
 
-def _install(module: str, stack: ExitStack) -> None:
-    """Replace a module's functions, there and wherever they were imported by name."""
+def _install(modules: list[str], stack: ExitStack) -> None:
+    """Replace these modules' functions, there and wherever they were imported by name."""
     native = {}
-    for path, handler in FUNCTIONS[module].items():
+    for module, path in [(name, path) for name in modules for path in FUNCTIONS[name]]:
         *parents, name = path.split(".")
         owner: Any = sys.modules[module]
         for parent in parents:
@@ -259,7 +261,7 @@ def _install(module: str, stack: ExitStack) -> None:
         real = getattr(owner, name, None)  # some exist only on one system
         if real is None or isinstance(real, _StandIn):
             continue
-        stand_in = _stand_ins.setdefault((module, path), _StandIn(real, handler))
+        stand_in = _stand_ins.setdefault((module, path), _StandIn(real, FUNCTIONS[module][path]))
         stack.enter_context(replaced(owner, name, stand_in))
         if type(real) in _NATIVE_KINDS:
             native[real] = stand_in

@@ -4,6 +4,7 @@ import math
 import numbers
 import threading
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -56,6 +57,8 @@ def verify(
     def run(settings: Settings) -> Run:
         function = candidate if settings.role == "candidate" else reference
         restore()
+        seeds.seed_all(SEED)
+        torch.manual_seed(SEED)  # the GPUs too
         if allow_writes:
             return _run(function, settings)
         with child.protecting_this_process(Path(settings.folder)) as protection:
@@ -69,7 +72,8 @@ def verify(
     try:
         # The first optimizer loads the compiler, which would take the wrappers for torch's own functions for good.
         torch.optim.SGD([torch.zeros(1)])
-        with preserved() as restore:
+        with preserved() as restore, ExitStack() as stack:
+            stack.callback(RandomState(gpus_in_use()).restore)
             return compare(run, _name(candidate), steps and int(steps), tolerance, ignore)
     finally:
         _verifying.release()
@@ -98,27 +102,18 @@ def _run(function: Callable[[], object], settings: Settings) -> Run:
 
     session = Session(settings, stop_if_done)
     run = Run(settings, _name(function), [session.trace])
-    random_state = RandomState(gpus_in_use())
-    seeds.seed_all(SEED)
-    torch.manual_seed(SEED)  # the GPUs too
-    try:
-        with session.recording():
-            _call(function, session, run)
-    finally:
-        random_state.restore()
+    with session.recording():
+        try:
+            function()
+        except _HasAllSteps:
+            return run
+        except (Exception, SystemExit) as error:
+            has_ended_well = isinstance(error, SystemExit) and not error.code
+            if not has_ended_well and not session.recorder.is_done:
+                run.crash = f"raised {type(error).__name__}"
+                run.output = child.format_traceback(error, is_torch_or_ours)
+        session.conclude(completed=not run.crash)
     return run
-
-
-def _call(function: Callable[[], object], session: Session, run: Run) -> None:
-    try:
-        function()
-    except _HasAllSteps:
-        return
-    except (Exception, SystemExit) as error:
-        has_ended_well = isinstance(error, SystemExit) and not error.code
-        if not has_ended_well and not session.recorder.is_done:
-            run.crash, run.output = f"raised {type(error).__name__}", child.format_traceback(error, is_torch_or_ours)
-    session.conclude(completed=not run.crash)
 
 
 def _name(function: Callable[[], object]) -> str:

@@ -12,6 +12,7 @@ import pytest
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 from accumlab.tools.checker import KINDS
+from tests.launch.forked import accumlab_command
 
 SETUP = "import torch\nmodel = torch.nn.Linear(2, 1)\noptimizer = torch.optim.SGD(model.parameters(), 0.01)\n"
 STALE = "for _ in range(3):\n    model(torch.randn(4, 2)).mean().backward()\n    optimizer.step()\n"
@@ -51,6 +52,10 @@ def check(folder, *arguments, command=COMMAND, **environment):
     )
 
 
+def check_in_a_fork(folder, *arguments):
+    return accumlab_command(folder, "check", *arguments)
+
+
 def findings(path):
     document = json.loads(path.read_text())
     assert document["format"] == 1
@@ -61,26 +66,28 @@ def test_runs_a_script_as_python_would(tmp_path):
     folder = tmp_path / "mes modèles"
     folder.mkdir()
     (folder / "sibling.py").write_bytes("# coding: latin-1\nNAME = 'é'\n".encode("latin-1"))
-    script = f"""{SETUP}import os, sys, sibling
+    script = f"""import os, sys, sibling
+print(sys.argv, __file__, sys.path[0], ascii(sibling.NAME)) if __name__ == "__main__" else None
+if "ONLY_THE_START" in os.environ: sys.exit()
+import torch
 class Data(torch.utils.data.Dataset):
     def __len__(self): return 2
     def __getitem__(self, i): return i
 if __name__ == "__main__":
-    print(sys.argv, __file__, sys.path[0], ascii(sibling.NAME), sys.modules["__main__"].Data is Data)
+    print(sys.modules["__main__"].Data is Data)
     for method in ("spawn", None):
         print([int(i) for i in torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context=method)])
     os.chdir(os.path.dirname(__file__))
-    {STALE.replace(chr(10), chr(10) + "    ")}
+    {(SETUP + STALE).replace(chr(10), chr(10) + "    ")}
     sys.exit()
 """
     (folder / "entraîne.py").write_text(script, encoding="utf-8-sig", newline="\r\n")
     arguments = [os.path.join("mes modèles", "entraîne.py"), "--json", "x", "--", "-m", "--help", "a b"]
     done = check(tmp_path, "--json", "out.json", *arguments)
-    assert (
-        done.stdout.startswith(check(tmp_path, *arguments, command=[sys.executable]).stdout) and "[0, 1]" in done.stdout
-    )
-    assert done.returncode == 1 and findings(tmp_path / "out.json") == [("stale-grad", 15)]
-    assert f"{arguments[0]}:15: stale-grad" in done.stdout and "15 | optimizer.step()" in done.stdout
+    start = check(tmp_path, *arguments, command=[sys.executable], ONLY_THE_START="1").stdout
+    assert "--json" in start and done.stdout.startswith(start + "True\n[0, 1]\n[0, 1]\n")
+    assert done.returncode == 1 and findings(tmp_path / "out.json") == [("stale-grad", 18)]
+    assert f"{arguments[0]}:18: stale-grad" in done.stdout and "18 | optimizer.step()" in done.stdout
 
 
 def test_a_module_with_relative_imports_a_coding_line_and_ignore(tmp_path):
@@ -109,7 +116,7 @@ def test_a_notebook_gets_cell_and_line(tmp_path):
 @pytest.mark.parametrize("caught", ["Exception", ""])
 def test_steps_stops_an_endless_run_even_through_a_bare_except(tmp_path, caught):
     (tmp_path / "a.py").write_text(SETUP + ENDLESS.format(at_42="pass", caught=caught, handler="optimizer.zero_grad()"))
-    done = check(tmp_path, "--steps", "5", "a.py")
+    done = check_in_a_fork(tmp_path, "--steps", "5", "a.py")
     assert done.returncode == 0 and "No mistake found" in done.stdout and " 5 steps" in done.stdout
 
 
@@ -132,7 +139,7 @@ def test_ctrl_c_in_mid_window_still_reports_and_blames_no_leftover(tmp_path, cau
 @pytest.mark.parametrize(("ending", "said"), [("{}['key']", "KeyError: 'key'"), ("raise SystemExit(3)", "status 3")])
 def test_an_unrelated_failure_shows_itself_and_what_was_found(tmp_path, ending, said):
     (tmp_path / "a.py").write_text(SETUP + STALE + ending)
-    done = check(tmp_path, "a.py")
+    done = check_in_a_fork(tmp_path, "a.py")
     assert done.returncode == 2 and "stale-grad" in done.stdout
     assert said in done.stderr and "scripts.py" not in done.stderr
 
@@ -141,7 +148,7 @@ def test_pytorchs_error_is_followed_by_what_it_leaves_out(tmp_path):
     (tmp_path / "a.py").write_text(
         SETUP + "shared = model(torch.ones(2, 2))\nshared[0].backward()\nshared[1].backward()"
     )
-    done = check(tmp_path, "a.py")
+    done = check_in_a_fork(tmp_path, "a.py")
     assert done.returncode == 1 and "hooks_installed.py" not in done.stderr
     assert done.stderr.index("second time") < done.stderr.index("the backward at a.py:5 had freed, through `shared`")
 
@@ -161,7 +168,7 @@ def test_pytorchs_error_is_followed_by_what_it_leaves_out(tmp_path):
 )
 def test_what_cannot_run_gets_one_line_and_status_2(tmp_path, arguments):
     (tmp_path / "bad.ipynb").write_text("{")
-    done = check(tmp_path, *arguments)
+    done = check_in_a_fork(tmp_path, *arguments)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
 
 
@@ -180,7 +187,7 @@ print("torch" in sys.modules)
 def test_a_traceback_keeps_the_users_files_whatever_they_are_called(tmp_path):
     (tmp_path / "hooks_installed.py").write_text("import image_patches\ndef load():\n    image_patches.cut()")
     (tmp_path / "image_patches.py").write_text("def cut():\n    1 / 0")
-    (tmp_path / "a.py").write_text("import hooks_installed\nhearing.load()")
+    (tmp_path / "a.py").write_text("import hooks_installed\nhooks_installed.load()")
     assert check(tmp_path, "a.py").stderr == check(tmp_path, "a.py", command=[sys.executable]).stderr
 
 
@@ -196,7 +203,7 @@ def test_a_notebook_captures_and_fails_as_in_jupyter(tmp_path):
 def test_a_failure_of_the_checker_exits_with_2(tmp_path):
     sabotage = "from accumlab.tools.checker.record import backwards\nbackwards.find_terms = None\n"
     (tmp_path / "a.py").write_text(SETUP + sabotage + STALE + "print('trained')")
-    done = check(tmp_path, "a.py")
+    done = check_in_a_fork(tmp_path, "a.py")
     assert done.returncode == 2 and done.stdout.split()[:3] == ["trained", "Not", "judged:"]
 
 
@@ -233,13 +240,13 @@ dist.destroy_process_group()
 @pytest.mark.parametrize("why", BEYOND_IT)
 def test_what_could_crash_the_interpreter_trains_and_is_not_called_clean(tmp_path, why):
     (tmp_path / "a.py").write_text(SETUP + TRAIN + BEYOND_IT[why] + "\nprint('trained')")
-    done = check(tmp_path, "a.py")
+    done = check_in_a_fork(tmp_path, "a.py")
     assert done.returncode == 2 and "trained" in done.stdout, done.stderr
     assert " judged: could not judge anything" in done.stdout and why in done.stdout
 
 
 def test_the_help_says_that_the_script_runs(tmp_path):
-    assert "really executed" in " ".join(check(tmp_path, "--help").stdout.split())
+    assert "really executed" in " ".join(check_in_a_fork(tmp_path, "--help").stdout.split())
 
 
 @pytest.mark.torchrun
@@ -336,7 +343,7 @@ assert torch.load("shared.pt") == 7
 )
 def test_a_run_that_was_not_judged_does_not_pass_whatever_is_ignored(tmp_path, script, said):
     (tmp_path / "a.py").write_text(script)
-    done = check(tmp_path, "--ignore", ",".join(KINDS), "a.py")
+    done = check_in_a_fork(tmp_path, "--ignore", ",".join(KINDS), "a.py")
     assert done.returncode == 2 and said in done.stdout and "--ignore" not in done.stdout
 
 
@@ -348,9 +355,11 @@ def test_the_report_says_which_kinds_waive_what_it_could_not_judge(tmp_path):
     optimizer.zero_grad()
 """
     (tmp_path / "a.py").write_text(SETUP + loop)
-    done = check(tmp_path, "a.py")
+    done = check_in_a_fork(tmp_path, "a.py")
     assert done.returncode == 2 and "Partly judged" in done.stdout
-    waived = check(tmp_path, "--json", "out.json", *re.search("`(--ignore .*)`", done.stdout)[1].split(), "a.py")
+    waived = check_in_a_fork(
+        tmp_path, "--json", "out.json", *re.search("`(--ignore .*)`", done.stdout)[1].split(), "a.py"
+    )
     document = json.loads((tmp_path / "out.json").read_text())
     assert (waived.returncode, document["verdict"], document["ignored"]) == (0, "clean", ["misscaled-loss"])
 

@@ -16,7 +16,7 @@ import torch
 
 import accumlab
 from accumlab.tools.launch import landlock
-from tests.launch import saving
+from tests.launch import forked, saving
 from tests.launch.saving import contents
 from tests.verify.programs import frameworks
 
@@ -86,7 +86,7 @@ def test_the_commands(work, arguments):
 @pytest.mark.parametrize("options", [[], ["--steps", "2", "--allow-writes"]])
 def test_a_full_run_writes_and_so_does_one_that_is_allowed_to(work, options):
     Path("a.py").write_text("open('log', 'w').write('written')" + LOOP)
-    done = accumlab_command("check", *options, "a.py")
+    done = forked.accumlab_command(work, "check", *options, "a.py")
     assert done.returncode == 0 and Path("log").read_text() == "written" and "Kept" not in done.stdout
 
 

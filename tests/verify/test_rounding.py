@@ -4,6 +4,7 @@ import shlex
 
 import accumlab
 from accumlab.tools.verifier.commands import verify_commands
+from tests.launch.forked import programs_in_forks
 from tests.verify.programs import touchy
 from tests.verify.test_commands import PROGRAMS, PYTHON, ROOT
 
@@ -21,5 +22,6 @@ def test_a_mistake_in_the_same_layers_of_a_tame_model_is_still_different():
 def test_a_command_is_run_again_for_it(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     command, roles = f"{PYTHON} {shlex.quote(str(PROGRAMS / 'touchy.py'))}", []
-    result = verify_commands(command, f"{command} otherwise", 1, None, say=roles.append)
+    with programs_in_forks():
+        result = verify_commands(command, f"{command} otherwise", 1, None, say=roles.append)
     assert "the reference again" in roles[-2] and "magnifies rounding" in result.reason

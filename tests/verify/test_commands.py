@@ -16,6 +16,8 @@ import psutil
 import pytest
 
 from accumlab.cli import main
+from accumlab.tools.verifier.commands import verify_commands
+from tests.launch.forked import programs_in_forks
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(__file__).parent / "programs"
@@ -157,6 +159,25 @@ def test_a_crash_behind_a_pipe_is_not_taken_for_the_end_of_the_training(tmp_path
     (tmp_path / "a.py").write_text(loop + "raise MemoryError")
     document = verify(tmp_path, *[f'{PYTHON} a.py | {PYTHON} -c "import sys; sys.stdin.read()"'] * 2)
     assert document["reason"] == "the reference raised MemoryError"
+
+
+TWO_TRAININGS = """
+import torch
+def train():
+    w = torch.ones(2, requires_grad=True)
+    w.sum().backward()
+    torch.optim.SGD([w]).step()
+first = torch.multiprocessing.get_context("fork").Process(target=train)
+first.start(), first.join(), train()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_second_training_that_is_no_rank_is_undecided(tmp_path):
+    (script := tmp_path / "a.py").write_text(TWO_TRAININGS)
+    with programs_in_forks():
+        result = verify_commands(*[f'{PYTHON} "{script}"'] * 2)
+    assert result.verdict == "undecided" and "one training at a time" in result.reason
 
 
 @pytest.mark.slow

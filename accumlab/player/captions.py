@@ -1,4 +1,4 @@
-"""One sentence on what a line did. Code stands between backticks."""
+"""A sentence or two on what a line did. Code stands between backticks."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,12 +27,15 @@ def caption(
         *(_backwards(frame) or _recording(frame, origins)),
         *_updates(frame),
         *_holding(frame, earlier),
-        *_letting_go(frame, earlier),
     ]
     if values and not (frame.position.statement.kind == "loop" and clauses[0] == "leaves the loop"):
         clauses.append("sets " + joined([f"`{name}` to {value}" for name, value in values.items()]))
-    sentence = joined(clauses, ", and ") or "changes no graph and no `.grad`"
-    return f"B{sentence[1:]}." if sentence.startswith("backward") else f"This line {sentence}."
+    deleted = _deleted(frame, earlier)
+    if deleted and not clauses:
+        return deleted
+    actions = joined(clauses, ", and ") or "changes no graph and no `.grad`"
+    sentence = f"B{actions[1:]}." if actions.startswith("backward") else f"This line {actions}."
+    return f"{sentence} {deleted}".rstrip()
 
 
 def show_values(values: Sequence[float]) -> str:
@@ -49,7 +52,7 @@ def show_saved(saved: Sequence[Saved]) -> str:
     """Return their size. Single numbers are left out, or counted if there is nothing else: most come from Python."""
     own = [tensor for tensor in saved if own_bytes([tensor])]
     larger = [tensor for tensor in own if tensor.shape != () or tensor.bytes > torch.float64.itemsize]
-    return format_bytes(own_bytes(larger)) if larger else plural(len(own), "number")
+    return format_bytes(own_bytes(larger)) if larger else plural(len(own), "scalar")
 
 
 def _few(words: Iterable[str]) -> str:
@@ -74,7 +77,8 @@ def _control(frame: Frame, following: Statement | None) -> list[str]:
     statement = frame.position.statement
     enters = following is not None and following.first in statement.body
     if statement.kind == "loop":
-        return [f"begins iteration {frame.iteration[-1]} of the loop" if enters else "leaves the loop"]
+        loop = "inner loop" if len(frame.iteration) > 1 else "loop"
+        return [f"begins iteration {frame.iteration[-1]} of the {loop}" if enters else "leaves the loop"]
     if statement.kind == "if":
         return [f"finds the condition {'true' if enters else 'false'}"]
     return []
@@ -85,16 +89,19 @@ def _recording(frame: Frame, origins: Mapping[int, NodeOrigin]) -> list[str]:
     if not made:
         return ["builds a graph that nothing keeps"] if frame.effects.made_in_all else []
     saved = [tensor for key in made for tensor in frame.states[key]]
-    clause = f"adds {plural(len(made), 'node')} to the graph"
+    clause = f"adds {plural(len(made), 'node')}"
+    if letters := [letter for key in made if (letter := origins[key].forward)]:
+        clause += f" (forward pass {_few(letters)})"
     # Building on an earlier iteration is how most graphs come to outlive their step.
     sources = (origins[parent].position for key in made for parent in frame.structure[key].inputs)
     here = frame.position.turns
     carried = [place.turns for place in sources if place and len(place.turns) == len(here) and place.turns != here]
+    clauses = [clause]
     if carried:
-        clause += f" of iteration {carried[-1][-1][1]}"
-    if letters := [letter for key in made if (letter := origins[key].forward)]:
-        clause += f" (forward pass {_few(letters)})"
-    return [clause, *([f"saves {show_saved(saved)} for backward"] if own_bytes(saved) else [])]
+        clauses.append(f"joins {'them' if len(made) > 1 else 'it'} to the graph of iteration {carried[-1][-1][1]}")
+    if own_bytes(saved):
+        clauses.append(f"saves {show_saved(saved)} for backward")
+    return clauses
 
 
 def _backwards(frame: Frame) -> list[str]:
@@ -163,14 +170,14 @@ def _holding(frame: Frame, earlier: Sequence[Frame]) -> list[str]:
     return [f"makes {names} keep a graph alive too"] if (names := _few(f"`{name}`" for name in new)) else []
 
 
-def _letting_go(frame: Frame, earlier: Sequence[Frame]) -> list[str]:
+def _deleted(frame: Frame, earlier: Sequence[Frame]) -> str:
     """Count the nodes that were deleted, other than those that the line itself made."""
     gone = set(frame.effects.gone) - set(frame.effects.made)
     if not gone:
-        return []
+        return ""
     names = [f"`{name}`" for key, held in earlier[-1].holders.items() if key in gone for name in held]
-    whose = f" of the graph that {_few(names)} held before" if names else ""
-    return [f"deletes {plural(len(gone), 'node')}{whose}"]
+    which = f"{_few(names)} held before" if names else "nothing needs now"
+    return f"PyTorch deletes {plural(len(gone), 'node')} that {which}."
 
 
 def _failure(frame: Frame, earlier: Sequence[Frame]) -> str:
@@ -179,7 +186,7 @@ def _failure(frame: Frame, earlier: Sequence[Frame]) -> str:
         return f"This line raises {kind}: {shorten(message, 140)}" if message else f"This line raises {kind}."
     key = frame.fault
     call = frame.effects.backwards[-1].number
-    stops = f"This line raises {kind}, in the red box: backward call {call} stops at `{frame.structure[key].op}`"
+    stops = f"This line raises {kind}. Backward call {call} stops at `{frame.structure[key].op}` (the red box)"
     state = worst_state(frame.states.get(key, ()))
     if state == "freed" and "second time" in message:
         return f"{stops}, because {_freer(key, [*earlier, frame])} had freed its saved tensors."

@@ -32,14 +32,16 @@ SHARE = "#EEF5FA"
 
 
 def key_frames(scene: Scene) -> list[int]:
-    """Return the last backward call and the moment before it, or an error and the moment before its cause."""
+    """Return the last backward call or error, and the graph's last change before that call or the error's cause."""
     frames = scene["frames"]
     telling = [number for number, frame in enumerate(frames) if frame["walked"] or frame["error"]]
     if not telling:
         return sorted({(len(frames) - 1) // 2, len(frames) - 1})
     last = telling[-1]
     cause = next((number for number in telling if frames[last]["fault"] in frames[number]["walked"]), last)
-    return sorted({max(0, cause - 1), last})
+    # The line just before may have changed nothing, as when it leaves a loop.
+    changes = (found["from"] for box in scene["boxes"] for found in box["looks"] if found["from"] < cause)
+    return sorted({max(changes, default=0), last})
 
 
 def still(scene: Scene) -> tuple[bytes, str]:
@@ -72,13 +74,11 @@ def _in_few_colours(png: bytes) -> bytes:
 
 def _draw_legend(axes: Axes, scene: Scene, top: float) -> float:
     x, top = 10.0, top + 4
-    has_calls = any(stack["rows"] for frame in scene["frames"] for stack in frame["stacks"])
-    calls = [("call", "#1 is what backward call 1 added to .grad")] if has_calls else []
-    for name, text in [*scene["legend"], *calls, *((kind, f"memory: {kind}") for kind in look.MEMORY_COLOURS)]:
+    for name, text in [*scene["legend"], *((kind, f"memory: {kind}") for kind in look.MEMORY_COLOURS)]:
         width = 30 + 6.2 * len(text)
         if x + width > PAGE:
             x, top = 10, top + 18
-        fill = {**FILLS, **look.MEMORY_COLOURS, "call": SHARE}.get(name, "white")
+        fill = {**FILLS, **look.MEMORY_COLOURS}.get(name, "white")
         _, border, dashes = OUTLINES.get(name, PLAIN)
         axes.add_patch(Rectangle((x, top), 14, 11, facecolor=fill, edgecolor=border, linestyle=dashes))
         _text(axes, x + 19, top + 6, text, size=8, color="#555555")
@@ -99,7 +99,9 @@ def _draw_frame(axes: Axes, scene: Scene, number: int, top: float) -> float:
         top += 17
         _text(axes, 10, top - 3, text, color="#B22400" if frame["error"] else look.INK)
     top += 8
-    side = _draw_memory(axes, scene, number, _draw_stacks(axes, frame, top + 8))
+    side = _draw_heading(axes, "What each backward call (#) has added to .grad", top)
+    side = _draw_heading(axes, "Memory over time", _draw_stacks(axes, frame, side))
+    side = _draw_memory(axes, scene, number, side)
     return max(_draw_graph(axes, scene, number, top), side) + 10
 
 
@@ -188,6 +190,11 @@ def _mark_box(axes: Axes, x: float, y: float, is_walked: bool, is_fault: bool, h
         text, fill, ink = ("raised here", "#D50000", "white") if is_fault else (holders, FILLS["tag"], "black")
         tag = {"facecolor": fill, "edgecolor": look.GREY, "lw": 0.5, "boxstyle": "round,pad=0.2"}
         _text(axes, x + WIDTH - 3, y + HEIGHT + 6, shorten(text, 17), ha="right", size=7.5, color=ink, bbox=tag)
+
+
+def _draw_heading(axes: Axes, text: str, top: float) -> float:
+    _text(axes, GRAPH, top + 9, text, color="#555555", size=8.5)
+    return top + 20
 
 
 def _draw_stacks(axes: Axes, frame: dict[str, Any], top: float) -> float:

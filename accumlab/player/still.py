@@ -118,7 +118,7 @@ def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
     height = TOP + DOWN * (1 + min(cells[:, 1].max() - hidden[1], MOST_ROWS - 1))
     window = Rectangle((0, top), GRAPH - 14, height, transform=axes.transData)
     for source, target, is_carried in _edges(scene, home):
-        if source in looks and target in looks:
+        if source in looks and target in looks and corners[target][0] >= 0:
             is_walked = target in walked and target != fault
             colour = look.BLUE if is_walked else "#CCCCCC" if looks[target]["state"] == "gone" else look.GREY
             colour, width = (FILLS["carried"], 2.5) if is_carried else (colour, 2 if is_walked else 1)

@@ -1,4 +1,4 @@
-# conda env create -f environment.yml && conda activate accumlab && accumlab lab notebooks
+# conda env create -f environment.yml && conda activate accumlab && accumlab lab
 name: accumlab
 channels:
   - conda-forge

@@ -11,7 +11,7 @@ import torch
 from accumlab import _device
 from accumlab._text import shorten, tinted_box
 from accumlab.course.exercises import EXERCISES
-from accumlab.course.exercises.tools import Wrong
+from accumlab.course.exercises.support import Wrong
 from accumlab.experiments.rank_process import Failure
 from accumlab.experiments.workers import RankError
 

@@ -211,7 +211,7 @@ class Leak(Result):
         return [f"An LSTM on weekly CO2: {settings}; on {self.device}; torch {self.versions['torch']}"]
 
 
-KINDS = {kind.kind: kind for kind in (Comparison, Leak)}
+RESULT_CLASSES = {kind.kind: kind for kind in (Comparison, Leak)}
 
 
 def load(path: str | os.PathLike[str]) -> Comparison | Leak:
@@ -239,9 +239,9 @@ def load(path: str | os.PathLike[str]) -> Comparison | Leak:
 
 def from_document(document: dict[str, Any]) -> Comparison | Leak:
     """Return the result that a JSON object holds, or raise ValueError if a part is missing or of the wrong type."""
-    if str(document.get("kind")) not in KINDS:
-        raise ValueError(f'its "kind" is {document.get("kind")!r}, not one of {", ".join(KINDS)}')
-    result = _decode(document, KINDS[document["kind"]], "the file")
+    if str(document.get("kind")) not in RESULT_CLASSES:
+        raise ValueError(f'its "kind" is {document.get("kind")!r}, not one of {", ".join(RESULT_CLASSES)}')
+    result = _decode(document, RESULT_CLASSES[document["kind"]], "the file")
     if not result.rows:
         raise ValueError("it has no rows")
     _decode(result.versions.get("torch"), str, "the torch version")

@@ -10,7 +10,7 @@ from accumlab._text import format_bytes
 if TYPE_CHECKING:
     from accumlab._plotting import Picture
 
-KINDS = ("activations", "gradients", "other")
+MEMORY_KINDS = ("activations", "gradients", "other")
 
 
 class MemoryTrace:
@@ -25,9 +25,9 @@ class MemoryTrace:
         self.peak_bytes = 0
         self.live_bytes = 0
         self.allocator_peak_bytes: int | None = None  # CUDA's own figure, once the block has ended
-        self.live = dict.fromkeys(KINDS, 0)
-        self.at_peak = dict.fromkeys(KINDS, 0)
-        self.timeline = {kind: array("q", [0]) for kind in KINDS}
+        self.live = dict.fromkeys(MEMORY_KINDS, 0)
+        self.at_peak = dict.fromkeys(MEMORY_KINDS, 0)
+        self.timeline = {kind: array("q", [0]) for kind in MEMORY_KINDS}
         self._changes: list[tuple[str | None, int]] = []  # each one's module and size
         self._changes_at_peak = 0
 

@@ -20,7 +20,7 @@ MOST_LEAF_BOXES = 3
 
 
 @dataclass
-class Cell:
+class GridCell:
     box: Box
     column: int
     row: int  # 0 is the row of leaves
@@ -28,11 +28,11 @@ class Cell:
 
 @dataclass
 class Layout:
-    cells: list[Cell] = field(default_factory=list)
+    cells: list[GridCell] = field(default_factory=list)
     columns: list[Turns | None] = field(default_factory=list)  # None is the time before the recording
-    home: dict[int, Cell] = field(default_factory=dict)  # by a node's id
+    home: dict[int, GridCell] = field(default_factory=dict)  # by a node's id
 
-    def add(self, cell: Cell) -> None:
+    def add(self, cell: GridCell) -> None:
         self.home.update({member.id: cell for member in cell.box.members})
         self.cells.append(cell)
 
@@ -56,7 +56,7 @@ def lay_out(recording: Recording) -> Layout:
         for _, line in groupby(members, line_of):
             for box in _boxes_of_line(list(line), len(columns) > 2):
                 row = 1 + max([row, *_rows_above(box, layout)])
-                layout.add(Cell(box, column, row))
+                layout.add(GridCell(box, column, row))
     _add_leaves(layout, structure)
     return layout
 
@@ -91,4 +91,6 @@ def _add_leaves(layout: Layout, structure: Mapping[int, Operation]) -> None:
     for owner, leaves in owners.items():
         names = list(dict.fromkeys(leaf.name or "" for leaf in leaves))
         column = max(column + 1, min(first_use.get(leaf.id, 0) for leaf in leaves))
-        layout.add(Cell(Box(leaves, names[0] if len(names) == 1 else owner or plural(len(names), "other")), column, 0))
+        layout.add(
+            GridCell(Box(leaves, names[0] if len(names) == 1 else owner or plural(len(names), "other")), column, 0)
+        )

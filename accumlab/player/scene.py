@@ -10,10 +10,10 @@ from accumlab._modules import ancestor, list_largest, totals_by_module
 from accumlab._text import format_bytes, plural, shorten, shorten_left
 from accumlab.graph.fold import Box, named, split
 from accumlab.graph.nodes import Saved, own_bytes, worst_state
-from accumlab.memory.trace import KINDS
+from accumlab.memory.trace import MEMORY_KINDS
 from accumlab.player.captions import show_amount, show_saved
 from accumlab.player.frames import Frame, Grad, Recording, Share, Turns
-from accumlab.player.layout import Cell, Layout, lay_out
+from accumlab.player.layout import GridCell, Layout, lay_out
 from accumlab.trace.log import Amount
 
 Scene = dict[str, Any]
@@ -86,7 +86,7 @@ def _legend(scene: Scene) -> list[tuple[str, str]]:
     return [(name, text) for name, text in LEGEND.items() if name in shown or marks.get(name)]
 
 
-def _is_carried(layout: Layout, source: Cell, target: Cell) -> bool:
+def _is_carried(layout: Layout, source: GridCell, target: GridCell) -> bool:
     """Return whether an edge comes from an earlier iteration, which is how a graph outlives its step."""
     earlier, later = layout.columns[source.column] if source.row else None, layout.columns[target.column]
     return bool(earlier and later and earlier != later)
@@ -270,7 +270,7 @@ def _joined(amounts: Sequence[Amount]) -> Amount:
 
 def _memory(recording: Recording) -> dict[str, Any]:
     """Return the memory curve, thinned to its peaks. Each frame is one unit wide, however much it allocated."""
-    series = [recording.timeline[kind] for kind in KINDS]
+    series = [recording.timeline[kind] for kind in MEMORY_KINDS]
     totals = [sum(sizes) for sizes in zip(*series, strict=True)]
     points: list[list[float]] = []
     start = 0
@@ -283,4 +283,4 @@ def _memory(recording: Recording) -> dict[str, Any]:
             points.append([round(number + place / len(moments), 3), *(kind[moment] for kind in series)])
         start = end
     peak = max(totals[: start + 1])
-    return {"kinds": KINDS, "points": points, "peak": peak, "label": f"peak {format_bytes(peak)}"}
+    return {"kinds": MEMORY_KINDS, "points": points, "peak": peak, "label": f"peak {format_bytes(peak)}"}

@@ -23,8 +23,8 @@ from accumlab.trace.log import (
 )
 from accumlab.trace.params import (
     LONGEST_WINDOW,
-    Difference,
     LastStep,
+    ParamChange,
     ParamState,
     measure_in_full,
     measure_samples,
@@ -97,7 +97,7 @@ class GradTracker:
         self._log_writes([each for each in differences if each.written], site)
         return step
 
-    def accept(self, params: Iterable[ParamState], site: Site, cause: GradChange | None = None) -> list[Difference]:
+    def accept(self, params: Iterable[ParamState], site: Site, cause: GradChange | None = None) -> list[ParamChange]:
         """Measure these parameters after a known call, and return those that it wrote to.
 
         What it wrote is logged as `cause`. Without one, it was written by the backward call that is under way.
@@ -166,12 +166,12 @@ class GradTracker:
                     call.excuse = Excuse.MOVED_WEIGHTS
         return None if self.in_closure else step
 
-    def _log_clears(self, differences: list[Difference], site: Site) -> None:
+    def _log_clears(self, differences: list[ParamChange], site: Site) -> None:
         if cleared := [each for each in differences if each.cleared]:
             self._discard(cleared, site)
             self._log(Clear(self.log.tick(), site), [each.param for each in cleared])
 
-    def _discard(self, cleared: list[Difference], site: Site) -> None:
+    def _discard(self, cleared: list[ParamChange], site: Site) -> None:
         """Note on the calls that were in these `.grad`s, and on their optimizers, where they were lost."""
         discarding: set[int] = set()
         excuse = Excuse.IN_CLOSURE if self.in_closure else None
@@ -187,7 +187,7 @@ class GradTracker:
         for optimizer in discarding:
             self.log.optimizers[optimizer].discards[site[0]] += 1
 
-    def _log_writes(self, written: list[Difference], site: Site) -> None:
+    def _log_writes(self, written: list[ParamChange], site: Site) -> None:
         factor = common_ratio([each for each in written if each.param.unstepped])
         rescaled = [each.param for each in written if factor and each.param.unstepped]
         if factor:
@@ -246,7 +246,7 @@ class GradTracker:
         return log.add(step)
 
 
-def common_ratio(written: Sequence[Difference]) -> float | None:
+def common_ratio(written: Sequence[ParamChange]) -> float | None:
     """Return the one number that all these gradients were multiplied by, if there is one."""
     is_uniform = written and all(math.isclose(each.ratio, written[0].ratio, rel_tol=SAME_FACTOR) for each in written)
     return written[0].ratio if is_uniform else None

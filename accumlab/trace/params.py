@@ -77,7 +77,7 @@ class ParamState:
         self.refused = self.is_inherited = False
 
 
-class Difference(NamedTuple):
+class ParamChange(NamedTuple):
     """How a parameter differs from when it was last measured."""
 
     param: ParamState
@@ -92,7 +92,7 @@ class Difference(NamedTuple):
         return self.param.grad_norm / self.old_norm if self.param.grad_norm and self.old_norm else math.nan
 
 
-def measure_in_full(params: Iterable[ParamState]) -> list[Difference]:
+def measure_in_full(params: Iterable[ParamState]) -> list[ParamChange]:
     """Read all the numbers of each `.grad` that may have changed, and return those whose total has."""
     differences = []
     for param in params:
@@ -105,7 +105,7 @@ def measure_in_full(params: Iterable[ParamState]) -> list[Difference]:
             param.grad_mark, param.total = mark, None if grad is None else amount_of(grad)
             param.grad_norm = norm = param.total.norm if param.total else None
             if repr(param.total) != repr(before):  # as text, so that a NaN equals itself
-                differences.append(Difference(param, before.norm if before else 0.0, not norm, bool(norm)))
+                differences.append(ParamChange(param, before.norm if before else 0.0, not norm, bool(norm)))
     return differences
 
 
@@ -120,7 +120,7 @@ def amount_of(tensor: Tensor) -> Amount:
         return Amount(float(wide.norm()), tuple(tensor.flatten().tolist()) if is_few else None)
 
 
-def measure_samples(params: Iterable[ParamState]) -> list[Difference]:
+def measure_samples(params: Iterable[ParamState]) -> list[ParamChange]:
     """Take the norms of the weights and gradients that may have changed, all at once, and say how they have."""
     due, wanted = [], []
     for param in params:
@@ -140,7 +140,7 @@ def measure_samples(params: Iterable[ParamState]) -> list[Difference]:
 
 def _difference(
     param: ParamState, tensor: Tensor, grad: Tensor | None, mark: tuple[int, int] | None, numbers: Iterator[float]
-) -> Difference:
+) -> ParamChange:
     """Bring one parameter up to date. `numbers` has the norms that were taken for it."""
     old, replaced = param.grad_norm, mark != param.grad_mark
     if grad is None:
@@ -154,7 +154,7 @@ def _difference(
         moved |= before is not None and not _same(before, param.value_norm)
     param.grad_mark, param.value_version = mark, version(tensor)
     cleared = old is not None and not param.grad_norm and differs
-    return Difference(param, old or 0.0, cleared, bool(param.grad_norm) and differs, moved and old is not None)
+    return ParamChange(param, old or 0.0, cleared, bool(param.grad_norm) and differs, moved and old is not None)
 
 
 def _same(a: float | None, b: float | None) -> bool:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from accumlab._training import Batch, LossFn
-from accumlab.course.exercises import tools
+from accumlab.course.exercises import support
 from accumlab.course.exercises.judging import Target, listed, require_gradient, require_one_graph, require_steps
-from accumlab.course.exercises.observing import AnswerLog, Window
-from accumlab.course.exercises.tools import Check, Wrong
+from accumlab.course.exercises.observing import AnswerLog, AnswerWindow
+from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.data import IGNORE
 from accumlab.experiments.tasks import class_loss
 
@@ -19,13 +19,13 @@ def target_for(
     model: nn.Module, window: Sequence[Batch], counts: Sequence[float], loss_fn: LossFn = class_loss, where: str = ""
 ) -> Target:
     """Return the big batch's gradient for a window of (inputs, labels), whose micro-batches have those counts."""
-    parts = tools.own_gradients(model, window, loss_fn)
-    return Target(parts, tools.shares(counts), [inputs for inputs, _ in window], where=where)
+    parts = support.own_gradients(model, window, loss_fn)
+    return Target(parts, support.shares(counts), [inputs for inputs, _ in window], where=where)
 
 
 def step_targets(
     seen: AnswerLog, loader: list[Batch], length: int, loss_fn: LossFn = class_loss, where: str = " at step {step}"
-) -> Iterator[tuple[Window, Target]]:
+) -> Iterator[tuple[AnswerWindow, Target]]:
     """Require a step for each window of `length` micro-batches. Yield what each step saw, and its right gradient."""
     starts = range(0, len(loader), length)
     require_steps(seen, len(starts), f"{len(loader)} micro-batches in windows of {length}")
@@ -38,7 +38,7 @@ def step_targets(
 
 def equal_window(answer: Any) -> str:
     for length, size in ((4, 5), (3, 8), (7, 2), (1, 3)):
-        model, window = tools.classifier(), tools.batches([size] * length)
+        model, window = support.classifier(), support.batches([size] * length)
         target = target_for(model, window, [size] * length)
         seen = AnswerLog(model)
         seen.run(answer, model, seen.loss(class_loss), window)
@@ -49,11 +49,11 @@ def equal_window(answer: Any) -> str:
 
 def input_gradients(answer: Any) -> str:
     for length in (3, 5):
-        models = [tools.classifier() for _ in range(length)]
+        models = [support.classifier() for _ in range(length)]
         x = torch.randn(6, dtype=torch.float64, requires_grad=True)
         right = [torch.autograd.grad(model(x).max(), x)[0] for model in models]
         got = _tensors(answer(models, x), length, x.shape)
-        if wrong := [place + 1 for place in range(length) if not tools.close(got[place], right[place])]:
+        if wrong := [place + 1 for place in range(length) if not support.close(got[place], right[place])]:
             raise _wrong_gradients(got, right, wrong)
     return "Each entry is its own model's gradient."
 
@@ -61,10 +61,10 @@ def input_gradients(answer: Any) -> str:
 def _tensors(result: Any, length: int, shape: torch.Size) -> list[Tensor]:
     expected = f"a list of {length} tensors of shape {list(shape)} to be returned"
     if not isinstance(result, list | tuple) or len(result) != length:
-        raise Wrong(expected, tools.describe(result))
+        raise Wrong(expected, support.describe(result))
     for place, entry in enumerate(result, 1):
         if not isinstance(entry, Tensor) or entry.shape != shape:
-            raise Wrong(expected, f"a list whose entry {place} is {tools.describe(entry)}")
+            raise Wrong(expected, f"a list whose entry {place} is {support.describe(entry)}")
     return [entry.detach() for entry in result]
 
 
@@ -74,14 +74,14 @@ def _wrong_gradients(got: list[Tensor], right: list[Tensor], wrong: list[int]) -
     cause = "Every entry is the same tensor, so a change in place changes them all." if shared else ""
     if not stacked.any():
         return Wrong(expected, "only zeros", cause)
-    if tools.close(stacked, torch.stack(right).cumsum(0)):
+    if support.close(stacked, torch.stack(right).cumsum(0)):
         return Wrong(expected, "g₀, g₀ + g₁, …", "Each entry holds the earlier models' gradients too.")
     return Wrong(expected, f"other numbers for {listed(wrong, 'model')}", cause)
 
 
 def token_weights(answer: Any) -> str:
     for lengths in ([[9, 2], [1, 3], [7, 7]], [[2], [12, 1, 1], [5, 4], [3]]):
-        model, window = tools.classifier(), []
+        model, window = support.classifier(), []
         for group in lengths:
             labels = torch.randint(4, (len(group), max(group)))
             labels[torch.arange(max(group)) >= torch.tensor(group)[:, None]] = IGNORE
@@ -96,7 +96,7 @@ def token_weights(answer: Any) -> str:
 
 def epoch(answer: Any) -> str:
     for sizes, length in (([4] * 6 + [3], 3), ([5] * 5 + [2], 4), ([2] * 4, 2), ([3] * 5 + [1], 3), ([6, 2], 4)):
-        model, loader = tools.classifier(), tools.batches(sizes)
+        model, loader = support.classifier(), support.batches(sizes)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         seen = AnswerLog(model, optimizer)
         seen.run(answer, model, seen.loss(class_loss), optimizer, list(loader), length)
@@ -114,12 +114,12 @@ def class_weights(answer: Any) -> str:
             (weights[labels].mean(), "That is the mean of the samples' weights."),
         ]
         given = f"labels {labels.tolist()} and class weights {[round(weight, 2) for weight in weights.tolist()]}"
-        tools.require_number(answer(labels.clone(), weights.clone()), weights[labels].sum(), given, known)
+        support.require_number(answer(labels.clone(), weights.clone()), weights[labels].sum(), given, known)
     return "That is the number that cross_entropy divides by."
 
 
 EXERCISES: dict[str, Check] = {
-    "00-steps": tools.number(
+    "00-steps": support.number(
         32,
         "31 whole windows, and a short one of 8 samples. Lesson 03 shows what that last one needs.",
         {
@@ -131,7 +131,7 @@ EXERCISES: dict[str, Check] = {
     "00-window": equal_window,
     "02-running-total": equal_window,
     "02-input-gradients": input_gradients,
-    "02-triangle": tools.number(
+    "02-triangle": support.number(
         45,
         "The steps use 3, 6, 9, 12 and 15. The optimizer is stepping on a growing history.",
         {

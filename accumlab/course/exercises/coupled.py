@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from accumlab._torch_private import BatchNorm
-from accumlab.course.exercises import tools
+from accumlab.course.exercises import support
 from accumlab.course.exercises.judging import require_one_graph, why_empty, why_lost, why_scaled
-from accumlab.course.exercises.observing import AnswerLog, Window
-from accumlab.course.exercises.tools import Check, Wrong
+from accumlab.course.exercises.observing import AnswerLog, AnswerWindow
+from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.gradients import gradient_error
 
 
@@ -93,7 +93,7 @@ def variance(answer: Any) -> str:
             (variances.mean() + means.var(correction=0), "That weights the micro-batches alike, whatever their size."),
             (inside + off_centre, "That is the spread around the plain mean of the means, not the samples' mean."),
         ]
-        tools.require_number(answer(counts, means, variances), right, f"sizes {sizes}", known)
+        support.require_number(answer(counts, means, variances), right, f"sizes {sizes}", known)
     return "That is the variance of all the samples: the statistics merge exactly, without them."
 
 
@@ -105,20 +105,20 @@ def cache(answer: Any) -> str:
     for sizes in ([8] * 6, [3, 9, 9, 7, 9, 5]):
         model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 4)).double()
         inputs = torch.randn(sum(sizes), 6, dtype=torch.float64)
-        (right,) = tools.own_gradients(model, [inputs], lambda model, batch: _spread(model(batch)))
+        (right,) = support.own_gradients(model, [inputs], lambda model, batch: _spread(model(batch)))
         seen = AnswerLog(model)
         seen.run(answer, model, seen.loss(_spread), list(inputs.split(sizes)))
         window, expected = seen.rest, f"the big batch's gradient, for micro-batches of sizes {sizes}"
         if not window.gradient.any():
             raise Wrong(expected, "no gradient", why_empty(window))
-        if not tools.close(window.gradient, right):
+        if not support.close(window.gradient, right):
             error = gradient_error(window.gradient, right)
             raise Wrong(expected, f"an error of {error:.2g}", _why_wrong(window, right, len(inputs)))
         require_one_graph(seen, max(sizes))
     return "The big batch's gradient, with one micro-batch's graph alive at a time."
 
 
-def _why_wrong(window: Window, right: Tensor, rows: int) -> str:
+def _why_wrong(window: AnswerWindow, right: Tensor, rows: int) -> str:
     if window.losses and (most := max(call.size for call in window.losses)) < rows:
         return f"joint_loss never saw more than {most} of the {rows} rows at once."
     if (walked := sum(call.size for call in window.forwards if call.walks)) < rows:
@@ -130,7 +130,7 @@ EXERCISES: dict[str, Check] = {
     "06-freeze": freeze,
     "06-variance": variance,
     "09-cache": cache,
-    "09-negatives": tools.number(
+    "09-negatives": support.number(
         15,
         "The window's length makes no difference. The big batch would give 1,023.",
         {

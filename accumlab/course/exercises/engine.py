@@ -19,7 +19,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from accumlab._text import shorten
-from accumlab.course.exercises.tools import TOLERANCE, Check, Wrong, describe
+from accumlab.course.exercises.support import TOLERANCE, Check, Wrong, describe
 
 PROGRAMS = 600  # for each step; the tests' rarest fault shows in several of them
 MOST_LINES = 14  # lines between a program's leaves and its ending: room for two graphs that share a part

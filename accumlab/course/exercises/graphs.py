@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from accumlab._text import format_bytes
 from accumlab._training import Batch
-from accumlab.course.exercises import judging, tools
+from accumlab.course.exercises import judging, support
 from accumlab.course.exercises.judging import Target
 from accumlab.course.exercises.observing import AnswerLog
-from accumlab.course.exercises.tools import Check, Wrong
+from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments import models
 from accumlab.experiments.gradients import gradient_error
 from accumlab.experiments.tasks import class_loss, pixel_loss
@@ -32,7 +32,7 @@ def _one_pass_each_way(answer: Any, size: int) -> AnswerLog:
     images = torch.randn(size, 1, 6, 6, dtype=torch.float64)
     masks = [torch.rand(1, 7 + index, 7 + index, dtype=torch.float64).round() for index in range(size)]
     samples = list(zip(images, masks, strict=True))
-    parts = tools.own_gradients(model, samples, lambda net, pair: _sample_loss(net(pair[0][None])[0], pair[1]))
+    parts = support.own_gradients(model, samples, lambda net, pair: _sample_loss(net(pair[0][None])[0], pair[1]))
     seen = AnswerLog(model)
     seen.run(answer, model, images, list(masks), seen.loss(_sample_loss))
     window = seen.rest
@@ -55,8 +55,8 @@ def cut_at_output(answer: Any) -> str:
         seen = _one_pass_each_way(answer, size)
         if sum(call.has_graph for call in seen.rest.losses) < size:
             raise Wrong(f"a call of sample_loss for each of the {size} samples", len(seen.rest.losses))
-        if (crowd := seen.most_losses).graphs > 1:
-            raise Wrong("one loss's graph alive at a time", f"{crowd.graphs} alive at once", judging.why_crowded(crowd))
+        if (alive := seen.most_losses).graphs > 1:
+            raise Wrong("one loss's graph alive at a time", f"{alive.graphs} alive at once", judging.why_alive(alive))
     return "One loss's graph at a time, and one pass through the model."
 
 
@@ -68,11 +68,11 @@ def budget(answer: Any) -> str:
 def _peak(answer: Any, size: int) -> int:
     model, images = models.segmenter().double(), torch.randn(size, 1, 32, 32, dtype=torch.float64)
     masks = (images > 1).double()
-    (right,) = tools.own_gradients(model, [(images, masks)], pixel_loss)
+    (right,) = support.own_gradients(model, [(images, masks)], pixel_loss)
     seen = AnswerLog(model)
     with track_memory() as trace:
         seen.run(answer, model, seen.loss(pixel_loss), images, masks)
-    if not tools.close(seen.rest.gradient, right):
+    if not support.close(seen.rest.gradient, right):
         _explain_gradient(seen, images, right)
     if trace.peak_bytes > BUDGET:
         raise Wrong(f"a peak within {format_bytes(BUDGET)}", format_bytes(trace.peak_bytes), _why_full(seen))
@@ -89,9 +89,9 @@ def _explain_gradient(seen: AnswerLog, images: Tensor, right: Tensor) -> None:
     chosen = [call.given[1] for call in window.losses]
     sizes = [len(batch[0]) for batch in chosen]
     if chosen and sum(sizes) == len(images) and torch.equal(torch.cat([batch[0] for batch in chosen]), images):
-        parts = tools.own_gradients(seen.untouched, chosen, pixel_loss)
+        parts = support.own_gradients(seen.untouched, chosen, pixel_loss)
         keys = [batch[0] for batch in chosen]
-        judging.require_gradient(window, Target(parts, tools.shares(sizes), keys, where=f" of sizes {sizes}"))
+        judging.require_gradient(window, Target(parts, support.shares(sizes), keys, where=f" of sizes {sizes}"))
     samples = sum(call.size for call in window.forwards)
     cause = f"Only {samples} images went through the model." if samples < len(images) else ""
     error = gradient_error(window.gradient, right)
@@ -99,9 +99,9 @@ def _explain_gradient(seen: AnswerLog, images: Tensor, right: Tensor) -> None:
 
 
 def _why_full(seen: AnswerLog) -> str:
-    crowd = seen.most_forwards
-    if crowd.graphs > 1:
-        return f"{crowd.graphs} graphs were alive at once. {judging.why_crowded(crowd)}"
+    alive = seen.most_forwards
+    if alive.graphs > 1:
+        return f"{alive.graphs} graphs were alive at once. {judging.why_alive(alive)}"
     largest = f"The largest forward pass took {max((call.size for call in seen.rest.forwards), default=0)} images."
     kept = " Backward freed none of the saved tensors on its way, which is what retain_graph=True does."
     return largest + kept * seen.rest.retained
@@ -143,11 +143,11 @@ def truncate(answer: Any) -> str:
 def _require_carried(states: list[tuple[Tensor, Tensor]]) -> None:
     for chunk in range(1, len(states)):
         given, returned = states[chunk][0], states[chunk - 1][1]
-        if tools.close(given, returned):
+        if support.close(given, returned):
             continue
         parts = []
         for name, now, before in zip("hc", given, returned, strict=True):
-            how = "as it was left" if tools.close(now, before) else "with other values" if now.any() else "all zeros"
+            how = "as it was left" if support.close(now, before) else "with other values" if now.any() else "all zeros"
             parts.append(f"{name} {how}")
         raise Wrong(f"chunk {chunk + 1} to start from the state (h, c) that chunk {chunk} left", " and ".join(parts))
 
@@ -158,7 +158,7 @@ def _require_own_gradients(seen: AnswerLog, chunks: list[tuple[Tensor, ...]]) ->
         model = seen.model_at(step)
         with torch.no_grad():
             _, after = copy.deepcopy(model)(x, state)
-        parts = tools.own_gradients(model, [(x, y, state)], _chunk_loss)
+        parts = support.own_gradients(model, [(x, y, state)], _chunk_loss)
         judging.require_gradient(seen.steps[step], Target(parts, [1.0], [x], "chunk", f" at step {step + 1}"))
         state = after
 
@@ -166,7 +166,7 @@ def _require_own_gradients(seen: AnswerLog, chunks: list[tuple[Tensor, ...]]) ->
 def validate(answer: Any) -> str:
     modes: list[bool] = []
     for sizes in ([16] * 5, [8] * 7 + [3]):
-        model, loader = tools.classifier(), tools.batches(sizes)
+        model, loader = support.classifier(), support.batches(sizes)
         losses = torch.stack([class_loss(model, batch).detach() for batch in loader])
         known = [
             (losses.sum(), "That is their sum."),
@@ -177,7 +177,7 @@ def validate(answer: Any) -> str:
         model.register_forward_pre_hook(lambda model, _: modes.append(model.training))
         got = seen.run(answer, model, seen.loss(class_loss), loader)
         _require_no_graph(seen)
-        tools.require_number(got, losses.mean(), f"batches of sizes {sizes}", known)
+        support.require_number(got, losses.mean(), f"batches of sizes {sizes}", known)
         if not all(parameter.requires_grad for parameter in model.parameters()):
             raise Wrong("a model that can go on training", "parameters left with requires_grad=False")
         if not torch.is_grad_enabled():
@@ -196,7 +196,7 @@ def _require_no_graph(seen: AnswerLog) -> None:
 EXERCISES: dict[str, Check] = {
     "01-one-backward": one_backward,
     "01-cut": cut_at_output,
-    "01-silent": tools.number(
+    "01-silent": support.number(
         6,
         "Each backward adds 2, and since additions save no tensors there is nothing to free and nothing to raise.",
         {
@@ -206,7 +206,7 @@ EXERCISES: dict[str, Check] = {
         },
     ),
     "04-budget": budget,
-    "04-largest": tools.number(
+    "04-largest": support.number(
         16,
         "16 GB go to weights, gradients and Adam's two moments, which leaves 8 GB for the samples.",
         {

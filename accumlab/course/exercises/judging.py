@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from accumlab._text import format_numbers, plural
-from accumlab.course.exercises.observing import AnswerLog, Crowd, Pass, Window
-from accumlab.course.exercises.tools import TOLERANCE, Wrong, close, mix
+from accumlab.course.exercises.observing import AnswerLog, AnswerWindow, LiveGraphs, Pass
+from accumlab.course.exercises.support import TOLERANCE, Wrong, close, mix
 from accumlab.experiments.gradients import fit_weights, gradient_error
 
 
@@ -33,7 +33,7 @@ class Target:
             return f"the {self.noun}'s own gradient{self.where}"
         return f"weights {format_numbers(self.weights, 12)} for {plural(len(self.parts), self.noun)}{self.where}"
 
-    def calls(self, window: Window) -> list[list[Pass]]:
+    def calls(self, window: AnswerWindow) -> list[list[Pass]]:
         return [[call for call in window.losses if _has(call.given, key)] for key in self.keys]
 
     def fit(self, gradient: Tensor) -> tuple[float, ...] | None:
@@ -52,7 +52,7 @@ def listed(numbers: Sequence[int], noun: str) -> str:
     return f"{plural(len(numbers), noun).partition(' ')[2]} {format_numbers(numbers, 12)}"
 
 
-def require_gradient(window: Window, target: Target) -> None:
+def require_gradient(window: AnswerWindow, target: Target) -> None:
     gradient = window.gradient
     if close(gradient, target.gradient):
         return
@@ -68,7 +68,7 @@ def require_gradient(window: Window, target: Target) -> None:
     raise Wrong(expected, got, cause or _pattern(found, target.weights))
 
 
-def why_empty(window: Window) -> str:
+def why_empty(window: AnswerWindow) -> str:
     if window.backwards:
         cleared = any(change.is_clear and change.after == window.backwards for change in window.changes)
         return ".grad was cleared after the last backward pass." if cleared else ""
@@ -81,7 +81,7 @@ def why_empty(window: Window) -> str:
     return "No backward pass reached the model."
 
 
-def why_lost(window: Window) -> str:
+def why_lost(window: AnswerWindow) -> str:
     """Name the clears that came between a window's backward passes."""
     clears = [change.after for change in window.changes if change.is_clear and 0 < change.after < window.backwards]
     if not clears:
@@ -89,13 +89,13 @@ def why_lost(window: Window) -> str:
     return f".grad was cleared after backward {listed(clears, 'pass')} of {window.backwards}."
 
 
-def _stale(window: Window) -> str:
+def _stale(window: AnswerWindow) -> str:
     if window.inherited and window.backwards and not any(change.is_clear for change in window.changes):
         return ".grad still held the previous step's gradient when this one's backward began."
     return ""
 
 
-def _left_out(window: Window, target: Target, found: Sequence[float]) -> str:
+def _left_out(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
     missing = [place for place, weight in enumerate(found) if abs(weight) < TOLERANCE]
     if not missing:
         return ""
@@ -110,7 +110,7 @@ def _left_out(window: Window, target: Target, found: Sequence[float]) -> str:
     return why_lost(window) if walked and all(call.walked_at < last_clear for call in walked) else ""
 
 
-def _repeated(window: Window, target: Target, found: Sequence[float]) -> str:
+def _repeated(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
     calls = target.calls(window)
     walks = [sum(call.walks for call in own) for own in calls]
     if max(walks) > 1 and close([sum(call.weight for call in own) for own in calls], found):
@@ -118,7 +118,7 @@ def _repeated(window: Window, target: Target, found: Sequence[float]) -> str:
     return ""
 
 
-def _changed(window: Window, target: Target, found: Sequence[float]) -> str:
+def _changed(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
     """Name the change to `.grad`, if the losses had got the right weights before it."""
     given = [sum(call.weight for call in own) for own in target.calls(window)]
     if close(given, target.weights):
@@ -126,7 +126,7 @@ def _changed(window: Window, target: Target, found: Sequence[float]) -> str:
     return ""
 
 
-def why_altered(window: Window) -> str:
+def why_altered(window: AnswerWindow) -> str:
     change = next((change for change in window.changes if change.after and change.old), None)
     if change is None:
         return ""
@@ -158,19 +158,19 @@ def why_scaled(got: Tensor | Sequence[float], right: Tensor | Sequence[float]) -
     return f"The direction is right, but the gradient is {size}."
 
 
-def why_crowded(crowd: Crowd) -> str:
-    if crowd.retained:
+def why_alive(alive: LiveGraphs) -> str:
+    if alive.retained:
         return "A graph still held its saved tensors after its backward, which is what retain_graph=True does."
-    return "Backward had not yet gone through one graph when the next was built." if crowd.graphs > 1 else ""
+    return "Backward had not yet gone through one graph when the next was built." if alive.graphs > 1 else ""
 
 
 def require_one_graph(seen: AnswerLog, most_samples: int, noun: str = "micro-batch") -> None:
-    crowd = seen.most_forwards
-    if crowd.samples > most_samples:
+    alive = seen.most_forwards
+    if alive.samples > most_samples:
         expected = f"one {noun}'s graph alive at a time, with at most {plural(most_samples, 'sample')}"
-        if crowd.graphs == 1:
-            raise Wrong(expected, f"one forward pass over {crowd.samples} samples")
-        raise Wrong(expected, f"{crowd.graphs} graphs alive at once", why_crowded(crowd))
+        if alive.graphs == 1:
+            raise Wrong(expected, f"one forward pass over {alive.samples} samples")
+        raise Wrong(expected, f"{alive.graphs} graphs alive at once", why_alive(alive))
 
 
 def require_steps(seen: AnswerLog, wanted: int, given: str) -> None:
@@ -184,7 +184,7 @@ def require_steps(seen: AnswerLog, wanted: int, given: str) -> None:
     raise Wrong(f"{plural(wanted, 'optimizer step')} for {given}", len(seen.steps), cause.strip())
 
 
-def require_clipped(window: Window, target: Target, max_norm: float) -> None:
+def require_clipped(window: AnswerWindow, target: Target, max_norm: float) -> None:
     """Require the target, clipped to a `max_norm` below its norm. Check its scale first, with no clip to hide it."""
     gradient, whole = window.gradient, target.gradient
     if close(gradient, whole * max_norm / whole.norm(), 1e-4):  # clipping adds 1e-6 to the norm

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from accumlab._text import format_numbers, plural
 from accumlab._training import Batch
-from accumlab.course.exercises import tools
+from accumlab.course.exercises import support
 from accumlab.course.exercises.judging import require_one_graph, why_empty, why_scaled
 from accumlab.course.exercises.observing import AnswerLog
-from accumlab.course.exercises.tools import Check, Wrong
+from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.data import IGNORE
 from accumlab.experiments.gradients import gradient_error
 
@@ -60,7 +60,7 @@ def count(answer: Any) -> str:
     """Small counts agree by chance, so a cause is named only if it fits every window."""
     shapes = [[(2, 4), (3, 1)], [(4, 7), (0, 2), (1, 1)], [(5, 0)]], [[(0, 5), (0, 3)], [(0, 9)]], [[(9, 90), (0, 40)]]
     windows = [[_batch(rows) for rows in window] for window in shapes]
-    got = [tools.as_number(answer(copy.deepcopy(window))) for window in windows]
+    got = [support.as_number(answer(copy.deepcopy(window))) for window in windows]
 
     def totals(counter: Callable[[Tensor, Tensor], Any]) -> list[int]:
         return [sum(int(counter(batch["labels"], batch["attention_mask"])) for batch in window) for window in windows]
@@ -96,19 +96,19 @@ def z_loss(answer: Any) -> str:
             ((main + everywhere[:, :-1].sum()) / total, "The z-loss includes positions that have no label."),
         ]
         right, given = (main + z) / total, f"a micro-batch with {own} of the window's {total} tokens"
-        if own == 0 and tools.as_number(loss) != 0:
-            raise Wrong(f"0 for {given}", f"{tools.as_number(loss):.6g}")
+        if own == 0 and support.as_number(loss) != 0:
+            raise Wrong(f"0 for {given}", f"{support.as_number(loss):.6g}")
         if own:
-            tools.require_number(loss, right.item(), given, [(value.item(), text) for value, text in known])
+            support.require_number(loss, right.item(), given, [(value.item(), text) for value, text in known])
             _require_gradient(loss, right, logits)
     return "Both terms have the big batch's value and gradient, and a micro-batch with no labels adds nothing."
 
 
 def _require_gradient(loss: Any, right: Tensor, logits: Tensor) -> None:
     if not getattr(loss, "requires_grad", False):
-        raise Wrong("a loss that backward can go through", f"{tools.describe(loss)}, with no graph")
+        raise Wrong("a loss that backward can go through", f"{support.describe(loss)}, with no graph")
     got, expected = (torch.autograd.grad(value, logits)[0] for value in (loss, right))
-    if not tools.close(got, expected):
+    if not support.close(got, expected):
         raise Wrong("the gradient of that same value", f"one that is {gradient_error(got, expected):.2g} off")
 
 
@@ -123,19 +123,19 @@ def advantages(answer: Any) -> str:
         right = _centred(rewards, groups)
         result = answer([(own_rewards.clone(), own_groups.clone()) for own_rewards, own_groups in window])
         if not isinstance(result, list | tuple) or len(result) != len(window):
-            raise Wrong(f"a list of {len(window)} tensors, one for each micro-batch", tools.describe(result))
+            raise Wrong(f"a list of {len(window)} tensors, one for each micro-batch", support.describe(result))
         parts = [torch.as_tensor(part, dtype=torch.float64).flatten() for part in result]
         if list(map(len, parts)) != list(map(len, layout)):
             raise Wrong(f"tensors of lengths {list(map(len, layout))}", f"lengths {list(map(len, parts))}")
         got = torch.cat(parts)
-        if not tools.close(got, right):
+        if not support.close(got, right):
             known = [
                 (torch.cat([_centred(*batch) for batch in window]), "Each group's mean came from one micro-batch."),
                 (torch.cat([own - own.mean() for own, _ in window]), "That subtracts each micro-batch's mean."),
                 (rewards - rewards.mean(), "That subtracts the whole window's mean, whatever the group."),
             ]
             expected = f"{format_numbers(right.tolist(), 12)} for groups {layout}"
-            raise Wrong(expected, format_numbers(got.tolist(), 12), tools.cause_of(got, known))
+            raise Wrong(expected, format_numbers(got.tolist(), 12), support.cause_of(got, known))
     return "Each answer is compared with its whole group, wherever the rest of that group fell."
 
 
@@ -149,27 +149,30 @@ def _losses(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
 def two_counts(answer: Any) -> str:
     for lengths, beta in (([[1, 2, 1], [9], [4, 6]], 0.5), ([[7, 3], [2, 2, 1, 5]], 0.1)):
         masks = [torch.arange(max(own)) < torch.tensor(own)[:, None] for own in lengths]
-        model, window = tools.classifier(), [(torch.randn(*mask.shape, 6, dtype=torch.float64), mask) for mask in masks]
-        policy = tools.own_gradients(model, window, lambda model, batch: _losses(model, batch)[0])
-        kl = tools.own_gradients(model, window, lambda model, batch: _losses(model, batch)[1])
-        by_answers, by_tokens = tools.shares(list(map(len, lengths))), tools.shares(list(map(sum, lengths)))
-        right = tools.mix(policy, by_answers) + beta * tools.mix(kl, by_tokens)
+        model, window = (
+            support.classifier(),
+            [(torch.randn(*mask.shape, 6, dtype=torch.float64), mask) for mask in masks],
+        )
+        policy = support.own_gradients(model, window, lambda model, batch: _losses(model, batch)[0])
+        kl = support.own_gradients(model, window, lambda model, batch: _losses(model, batch)[1])
+        by_answers, by_tokens = support.shares(list(map(len, lengths))), support.shares(list(map(sum, lengths)))
+        right = support.mix(policy, by_answers) + beta * support.mix(kl, by_tokens)
         seen = AnswerLog(model)
         seen.run(answer, model, _losses, window, beta)
         end = seen.rest
         expected = f"the big batch's gradient, for answers of lengths {lengths}"
         if not end.gradient.any():
             raise Wrong(expected, "no gradient", why_empty(end))
-        if not tools.close(end.gradient, right):
-            ways = {"equally": tools.shares([1] * len(window)), "by answers": by_answers, "by tokens": by_tokens}
+        if not support.close(end.gradient, right):
+            ways = {"equally": support.shares([1] * len(window)), "by answers": by_answers, "by tokens": by_tokens}
             cause = "The policy losses were weighted {}, and the KL terms {}."
             known = [
-                (tools.mix(policy, ways[a]) + beta * tools.mix(kl, ways[b]), cause.format(a, b))
+                (support.mix(policy, ways[a]) + beta * support.mix(kl, ways[b]), cause.format(a, b))
                 for a in ways
                 for b in ways
             ]
             got = f"a gradient error of {gradient_error(end.gradient, right):.2g}"
-            raise Wrong(expected, got, tools.cause_of(end.gradient, known) or why_scaled(end.gradient, right))
+            raise Wrong(expected, got, support.cause_of(end.gradient, known) or why_scaled(end.gradient, right))
         require_one_graph(seen, max(map(len, lengths)))
     return "Every answer has the same weight in the policy loss, and every token in the KL term."
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accumlab.course.exercises import tools
-from accumlab.course.exercises.tools import Check, Wrong
+from accumlab.course.exercises import support
+from accumlab.course.exercises.support import Check, Wrong
 
 WINDOWS = 2000  # enough to bring the average of a fair estimate within about 1%
 MARGIN = 0.05  # several times that
@@ -14,7 +14,7 @@ MARGIN = 0.05  # several times that
 
 def signal_and_noise(answer: Any) -> str:
     """Any estimate passes that is right on average. The truth comes from every sample's own gradient."""
-    each = torch.stack(tools.own_gradients(tools.classifier(), tools.batches([1] * 24)))
+    each = torch.stack(support.own_gradients(support.classifier(), support.batches([1] * 24)))
     truth = {"signal": each.mean(0).square().sum().item(), "noise": each.var(0, correction=0).sum().item()}
     # Last come all windows of two samples. Their signal is often negative, which shows up an answer that cuts it off.
     every_pair = torch.cartesian_prod(*[torch.arange(len(each))] * 2)[:, :, None]
@@ -35,8 +35,8 @@ def signal_and_noise(answer: Any) -> str:
 def _pair(returned: Any) -> list[float]:
     is_pair = isinstance(returned, list | tuple) and len(returned) == 2 or getattr(returned, "shape", ()) == (2,)
     if not is_pair:
-        raise Wrong("two numbers to be returned: the signal and the noise", tools.describe(returned))
-    return [tools.as_number(part) for part in returned]
+        raise Wrong("two numbers to be returned: the signal and the noise", support.describe(returned))
+    return [support.as_number(part) for part in returned]
 
 
 def _cause(name: str, pairs: Tensor, windows: Tensor, size: int) -> str:
@@ -58,12 +58,12 @@ def _cause(name: str, pairs: Tensor, windows: Tensor, size: int) -> str:
             (small - big, "That is the difference of the two squared norms, with nothing done to it."),
         ],
     }
-    return tools.cause_of(pairs[:, list(known).index(name)], known[name])
+    return support.cause_of(pairs[:, list(known).index(name)], known[name])
 
 
 EXERCISES: dict[str, Check] = {
     "11-noise": signal_and_noise,
-    "11-steps": tools.number(
+    "11-steps": support.number(
         1250,
         "Eight times the batch saves a little over half of the steps, and takes over three times the samples.",
         {

@@ -53,7 +53,7 @@ class NormChange:
 
 
 @dataclass(frozen=True)
-class Crowd:
+class LiveGraphs:
     """The passes whose graphs were alive at one moment."""
 
     graphs: int = 0
@@ -62,7 +62,7 @@ class Crowd:
 
 
 @dataclass
-class Window:
+class AnswerWindow:
     """All that happened up to an optimizer step, or up to the answer's end."""
 
     forwards: list[Pass] = field(default_factory=list)
@@ -79,10 +79,10 @@ class AnswerLog:
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         self.untouched = copy.deepcopy(model)
-        self.steps: list[Window] = []
+        self.steps: list[AnswerWindow] = []
         self.weights: list[Tensor] = []  # the model's, before each step
-        self.rest = Window()
-        self.most_forwards = self.most_losses = Crowd()
+        self.rest = AnswerWindow()
+        self.most_forwards = self.most_losses = LiveGraphs()
         self._parameters = list(model.parameters())
         self._recorder = Recorder(LoopLog(is_detailed=True))
         self._norms: dict[int, float] = {}  # of each parameter's `.grad`, in the log as far as it has been read
@@ -123,7 +123,7 @@ class AnswerLog:
         nn.utils.vector_to_parameters(self.weights[step], model.parameters())
         return model
 
-    def _windows(self) -> list[Window]:
+    def _windows(self) -> list[AnswerWindow]:
         return [*self.steps, self.rest]
 
     def _forward(self, output: Tensor) -> Tensor:
@@ -177,10 +177,10 @@ class AnswerLog:
         """End the window only now, because a closure makes its gradient inside the step."""
         self._end_window()
         self.steps.append(self.rest)
-        self.rest = Window()
+        self.rest = AnswerWindow()
 
     @staticmethod
-    def _larger(crowd: Crowd, calls: list[Pass]) -> Crowd:
+    def _larger(before: LiveGraphs, calls: list[Pass]) -> LiveGraphs:
         alive = [call for call in calls if call.alive]
-        now = Crowd(len(alive), sum(call.size for call in alive), sum(call.walks > 0 for call in alive))
-        return max(crowd, now, key=lambda crowd: (crowd.samples, crowd.graphs))
+        now = LiveGraphs(len(alive), sum(call.size for call in alive), sum(call.walks > 0 for call in alive))
+        return max(before, now, key=lambda moment: (moment.samples, moment.graphs))

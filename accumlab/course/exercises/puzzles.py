@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from accumlab import _device
 from accumlab._text import format_bytes, plural
 from accumlab._training import Batch, LossFn
-from accumlab.course.exercises.tools import Check, Wrong, as_number, close, describe
+from accumlab.course.exercises.support import Check, Wrong, as_number, close, describe
 from accumlab.experiments import data
 from accumlab.experiments.gradients import gradient_error
 from accumlab.experiments.tasks import class_loss

@@ -9,13 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accumlab._text import format_numbers, plural
 from accumlab._torch_private import DispatchMode
-from accumlab.course.exercises.judging import Target, listed, require_gradient, why_crowded, why_empty, why_lost
-from accumlab.course.exercises.observing import AnswerLog, Crowd, Window
-from accumlab.course.exercises.tools import Check, Wrong, batches, classifier, close, own_gradients, require_number
+from accumlab.course.exercises.judging import Target, listed, require_gradient, why_alive, why_empty, why_lost
+from accumlab.course.exercises.observing import AnswerLog, AnswerWindow, LiveGraphs
+from accumlab.course.exercises.support import Check, Wrong, batches, classifier, close, own_gradients, require_number
 from accumlab.experiments import Workers
 from accumlab.experiments.tasks import class_loss
 
-SIZE = 5  # of a micro-batch
+MICRO_BATCH_SIZE = 5  # of a micro-batch
 TIMEOUT = 60  # seconds for an answer that takes milliseconds. The ranks' start and other programs' work don't count
 
 
@@ -45,7 +45,7 @@ class _Rank:
     forwards: int
     why_empty: str
     why_lost: str
-    crowd: Crowd
+    alive: LiveGraphs
 
 
 def _start(rank: int, device: torch.device) -> None:
@@ -55,7 +55,7 @@ def _start(rank: int, device: torch.device) -> None:
 
 def _on_a_rank(rank: int, device: torch.device, answer: Any, length: int) -> _Rank:
     torch.manual_seed(0)
-    model, everything = classifier(), batches([SIZE] * (2 * length))
+    model, everything = classifier(), batches([MICRO_BATCH_SIZE] * (2 * length))
     parts, seen = own_gradients(model, everything), AnswerLog(model)
     ddp, outside = DistributedDataParallel(model), []
     ddp.register_forward_pre_hook(lambda *_: outside.append(ddp.require_backward_grad_sync))
@@ -87,9 +87,9 @@ def no_sync(answer: Any) -> str:
             except TimeoutError:
                 raise Wrong("both ranks to finish", f"a rank still at work or waiting after {TIMEOUT} s") from None
             _require_one_exchange(first, second, length)
-            if first.crowd.samples > SIZE:
-                got = f"{plural(first.crowd.graphs, 'graph')} alive at once, with {first.crowd.samples} samples"
-                raise Wrong("one micro-batch's graph alive at a time", got, why_crowded(first.crowd))
+            if first.alive.samples > MICRO_BATCH_SIZE:
+                got = f"{plural(first.alive.graphs, 'graph')} alive at once, with {first.alive.samples} samples"
+                raise Wrong("one micro-batch's graph alive at a time", got, why_alive(first.alive))
     return "The big batch's gradient on two real ranks, with one all-reduce."
 
 
@@ -106,7 +106,7 @@ def _require_one_exchange(first: _Rank, second: _Rank, length: int) -> None:
     size = len(first.parts)
     target = Target(first.parts, [1 / size] * size, [torch.zeros(0)] * size, where=" on the two ranks")
     try:
-        require_gradient(Window(gradient=first.gradient), target)
+        require_gradient(AnswerWindow(gradient=first.gradient), target)
     except Wrong as wrong:
         raise Wrong(wrong.expected, wrong.got, wrong.cause or first.why_lost) from None
 

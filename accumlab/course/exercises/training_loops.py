@@ -13,18 +13,18 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from accumlab._text import format_numbers
 from accumlab._training import LossFn
-from accumlab.course.exercises import judging, tools
+from accumlab.course.exercises import judging, support
 from accumlab.course.exercises.accumulating import step_targets, target_for
 from accumlab.course.exercises.judging import Target
 from accumlab.course.exercises.observing import AnswerLog
-from accumlab.course.exercises.tools import Check, Wrong
+from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.tasks import class_loss
 from accumlab.tools.checker import KINDS
 
 SCALE = 1024.0  # the GradScaler's, at the start
 CLIP_TOLERANCE = 1e-4  # clipping adds 1e-6 to the norm
 NO_CLIP = 1e9  # a max_norm that no gradient here reaches, even while it is scaled
-STEPS, SIZE = 3, 5
+STEPS, MICRO_BATCH_SIZE = 3, 5
 VERDICTS = {
     "": "same",
     "sums its losses": "different",
@@ -46,7 +46,7 @@ def _steep_loss(steepness: float) -> LossFn:
 
 
 def _run_with_scaler(answer: Any, length: int, max_norm: float, steepness: float) -> _ScaledRun:
-    model, window, loss_fn = tools.classifier(), tools.batches([4] * length), _steep_loss(steepness)
+    model, window, loss_fn = support.classifier(), support.batches([4] * length), _steep_loss(steepness)
     target = target_for(model, window, [4] * length, loss_fn)
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", SCALE, growth_interval=1)
     seen, scales = AnswerLog(model, optimizer), []
@@ -72,10 +72,10 @@ def _require_unclipped(run: _ScaledRun) -> None:
         raise Wrong(f"the window's own scale, {SCALE:g}, at the step", got, "The scaler was updated before the step.")
     (step,), right = run.seen.steps, run.target.gradient
     expected, got = f"a gradient of norm {right.norm():.3g}", f"a norm of {step.gradient.norm():.3g}"
-    if tools.close(step.gradient, right * SCALE):
+    if support.close(step.gradient, right * SCALE):
         raise Wrong(expected, got, f"The step used gradients that were still scaled by {SCALE:g}.")
     given = [sum(call.weight for call in calls) for calls in run.target.calls(step)]
-    if tools.close(given, run.target.weights) and tools.close(step.gradient, right / SCALE):
+    if support.close(given, run.target.weights) and support.close(step.gradient, right / SCALE):
         raise Wrong(expected, got, f"The losses were not scaled, but the gradient was divided by the scale, {SCALE:g}.")
     judging.require_gradient(step, run.target)
     _require_ready(run, 2 * SCALE, "")
@@ -84,7 +84,7 @@ def _require_unclipped(run: _ScaledRun) -> None:
 def _require_clipped(run: _ScaledRun, max_norm: float) -> None:
     judging.require_steps(run.seen, 1, "one window")
     (step,), whole = run.seen.steps, run.target.gradient
-    if tools.close(step.gradient, whole / whole.norm() * max_norm / SCALE, CLIP_TOLERANCE):
+    if support.close(step.gradient, whole / whole.norm() * max_norm / SCALE, CLIP_TOLERANCE):
         cause = f"That is max_norm over the scale, {SCALE:g}: the gradient was clipped while still scaled."
         raise Wrong(f"a gradient of norm {max_norm:g}", f"a norm of {step.gradient.norm():.3g}", cause)
     judging.require_clipped(step, run.target, max_norm)
@@ -93,7 +93,7 @@ def _require_clipped(run: _ScaledRun, max_norm: float) -> None:
 def _require_no_other_limit(run: _ScaledRun) -> None:
     judging.require_steps(run.seen, 1, "one window")
     gradient, whole = run.seen.steps[0].gradient, run.target.gradient
-    if not tools.close(gradient, whole):
+    if not support.close(gradient, whole):
         expected = f"a gradient of norm {whole.norm():.3g}, left as it is with max_norm={NO_CLIP:g}"
         raise Wrong(expected, f"a norm of {gradient.norm():.3g}")
 
@@ -121,14 +121,14 @@ def measure(answer: Any) -> str:
             raise Wrong("calls of train(32, 1) and train(8, 4)", made or "no call")
         if got is not (verdict == "same"):
             which = f"a training that {mistake}" if mistake else "a right training"
-            raise Wrong(f"{verdict == 'same'} for {which}", tools.describe(got), f'Its verdict is "{verdict}".')
+            raise Wrong(f"{verdict == 'same'} for {which}", support.describe(got), f'Its verdict is "{verdict}".')
     return "It passes a right loop, and fails a wrong scale, a wrong schedule, and a run with nothing to compare."
 
 
 def _training(mistake: str, calls: list[tuple[int, int]], size: int, window_length: int) -> None:
     calls.append((size, window_length))
     torch.manual_seed(0)
-    model, ((x, y),) = tools.classifier(), tools.batches([32 * STEPS])
+    model, ((x, y),) = support.classifier(), support.batches([32 * STEPS])
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for done, batch in enumerate(zip(x.split(size), y.split(size), strict=True), 1):
         (class_loss(model, batch) / (1 if mistake == "sums its losses" else window_length)).backward()
@@ -147,7 +147,7 @@ def name_the_kind(answer: Any) -> str:
     }
     kind = str(answer).strip().lower().replace("_", "-").replace(" ", "-")
     if kind not in KINDS:
-        raise Wrong("one of the kinds in the table, as a string", tools.describe(answer))
+        raise Wrong("one of the kinds in the table, as a string", support.describe(answer))
     if kind != "lost-grad":
         raise Wrong("another kind", kind, known.get(kind, ""))
     return "The clear comes after the window's first backward, so a quarter of the data is never stepped."
@@ -162,7 +162,7 @@ def repair(answer: Any) -> str:
 
 def _train_with_clip(answer: Any, length: int, steepness: float) -> None:
     loss_fn = _steep_loss(steepness)
-    model, loader = tools.classifier(), tools.batches([SIZE] * (STEPS * length))
+    model, loader = support.classifier(), support.batches([MICRO_BATCH_SIZE] * (STEPS * length))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     seen = AnswerLog(model, optimizer)
     history = seen.run(answer, model, seen.loss(loss_fn), optimizer, list(loader), length)
@@ -171,7 +171,7 @@ def _train_with_clip(answer: Any, length: int, steepness: float) -> None:
             judging.require_clipped(step, target, 1.0)
         else:
             judging.require_gradient(step, target)
-    judging.require_one_graph(seen, SIZE)
+    judging.require_one_graph(seen, MICRO_BATCH_SIZE)
     losses = [loss_fn(seen.model_at(place // length), batch).item() for place, batch in enumerate(loader)]
     _require_history(history, losses, length)
 
@@ -179,7 +179,7 @@ def _train_with_clip(answer: Any, length: int, steepness: float) -> None:
 def _require_history(history: Any, losses: list[float], length: int) -> None:
     expected = f"a history of the {len(losses)} micro-batches' losses to be returned, with no graph"
     if not hasattr(history, "__len__") or len(history) != len(losses):
-        raise Wrong(expected, tools.describe(history))
+        raise Wrong(expected, support.describe(history))
     for entry in history:
         if isinstance(entry, Tensor) and entry.requires_grad:
             raise Wrong(expected, "tensors with a grad_fn", "Each entry keeps its micro-batch's graph.")
@@ -187,7 +187,7 @@ def _require_history(history: Any, losses: list[float], length: int) -> None:
             raise Wrong(expected, f"entries of type {type(entry).__name__}")
     got = [float(entry) for entry in history]
     # The loss may be logged before or after its division.
-    if not tools.close(got, losses) and not tools.close([length * value for value in got], losses):
+    if not support.close(got, losses) and not support.close([length * value for value in got], losses):
         raise Wrong(f"the history {format_numbers(losses, 4)}", format_numbers(got, 4))
 
 
@@ -203,7 +203,7 @@ def schedule(answer: Any) -> str:
             (steps, "That is the number of steps in one epoch."),
         ]
         given = f"{samples} samples, micro-batches of {size}, windows of {length} and {epochs} epochs"
-        tools.require_number(answer(samples, size, length, epochs), epochs * steps, given, known)
+        support.require_number(answer(samples, size, length, epochs), epochs * steps, given, known)
     return "That is one step for each window, the short last one of each epoch too."
 
 
@@ -214,8 +214,8 @@ def resume(answer: Any) -> str:
             place = answer(steps, micro_batches, length)
             if not isinstance(place, tuple | list) or len(place) != 2:
                 expected = "two numbers to be returned, the epoch and the micro-batches to skip"
-                raise Wrong(expected, tools.describe(place))
-            got = tuple(map(tools.as_number, place))
+                raise Wrong(expected, support.describe(place))
+            got = tuple(map(support.as_number, place))
             # To skip all of the epoch before is to start at this one's beginning.
             if got != right and not (steps and right[1] == 0 and got == (right[0] - 1, micro_batches)):
                 given = f"steps={steps}, micro_batches={micro_batches} and n={length}"
@@ -235,7 +235,7 @@ def _new_ema(model: nn.Module) -> AveragedModel:
 
 
 def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
-    model, loader = tools.classifier(), tools.batches(sizes)
+    model, loader = support.classifier(), support.batches(sizes)
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     twin, ema, right_ema = copy.deepcopy(model), _new_ema(model), _new_ema(model)
@@ -250,9 +250,9 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
     steps = len(seen.steps)
     if scheduler.last_epoch != steps:
         raise Wrong(f"{steps} scheduler steps, one for each optimizer step", scheduler.last_epoch)
-    if not tools.close(parameters_to_vector(model.parameters()), parameters_to_vector(twin.parameters())):
+    if not support.close(parameters_to_vector(model.parameters()), parameters_to_vector(twin.parameters())):
         raise Wrong("the big batch's final parameters", "other parameters, though each step's gradient was right")
-    if not tools.close(parameters_to_vector(ema.parameters()), parameters_to_vector(right_ema.parameters())):
+    if not support.close(parameters_to_vector(ema.parameters()), parameters_to_vector(right_ema.parameters())):
         updates = int(ema.n_averaged)
         cause = f"It was updated {updates} times in {steps} steps." if updates != steps else ""
         raise Wrong("the average of the parameters as they were after each step", "another average", cause)
@@ -260,7 +260,7 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
 
 EXERCISES: dict[str, Check] = {
     "07-one-step": one_step,
-    "07-schedule": tools.number(
+    "07-schedule": support.number(
         96,
         "32 windows an epoch, the last of them short, for three epochs.",
         {

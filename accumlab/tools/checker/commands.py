@@ -11,7 +11,7 @@ from typing import NamedTuple
 from accumlab.tools.checker.findings import NotChecked
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.report import Report
-from accumlab.tools.checker.rules import Judgement, judge
+from accumlab.tools.checker.rules import RuleResults, judge
 from accumlab.tools.checker.watching import Watch
 from accumlab.tools.launch import child, program
 from accumlab.tools.launch.command import Command
@@ -35,8 +35,8 @@ class Outcome(NamedTuple):
     """A process can't see the status that it exits with, so it is judged both ways, and the command chooses."""
 
     rank: int
-    if_finished: Judgement
-    if_stopped: Judgement
+    if_finished: RuleResults
+    if_stopped: RuleResults
     has_raised: bool
     is_explained: bool  # a finding explains the error that it ended with
 
@@ -66,7 +66,7 @@ def fill_in(report: Report, ending: program.Ending) -> Checked:
     return Checked(report, ending, bool(problem or has_raised) and not any(each.is_explained for each in outcomes))
 
 
-def _join(judgements: list[Judgement]) -> Judgement:
+def _join(judgements: list[RuleResults]) -> RuleResults:
     """Join the ranks' judgements, and say once what several found. The counts are those of the first that stepped."""
     if not judgements:
         return judge(Log())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from accumlab._text import joined, plural
 from accumlab.tools.checker.findings import KINDS, NotChecked, require_kinds
 from accumlab.tools.checker.log import Log
-from accumlab.tools.checker.rules import Judgement
+from accumlab.tools.checker.rules import RuleResults
 from accumlab.tools.report import BaseReport, Finding, Part, headline, note, table, together
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Report(BaseReport):
     def __init__(self, log: Log, ignore: Iterable[str] = (), way: Way = "watch") -> None:
         super().__init__()
         self._ignore = require_kinds(ignore)
-        self.judgement = Judgement(not_checked=[NotChecked("anything", "the watch has not ended yet")])
+        self.judgement = RuleResults(not_checked=[NotChecked("anything", "the watch has not ended yet")])
         self._log, self._way = log, way
 
     @property

@@ -16,8 +16,8 @@ from accumlab.tools.launch import child, program
 from accumlab.tools.launch.command import for_the_shell
 from accumlab.tools.launch.mailbox import Mailbox
 from accumlab.tools.verifier.experiment import compare
-from accumlab.tools.verifier.report import Result
-from accumlab.tools.verifier.runs import SEED, Run, Settings, Step, Trace
+from accumlab.tools.verifier.report import VerifyResult
+from accumlab.tools.verifier.runs import SEED, Run, RunStep, Settings, Trace
 
 VARIABLES = {
     "PYTHONHASHSEED": str(SEED),  # the order of a set of strings, as in a vocabulary, follows it
@@ -36,7 +36,7 @@ def verify_commands(
     timeout: float | None = None,
     allow_writes: bool = False,
     say: Callable[[str], None] = lambda line: None,
-) -> Result:
+) -> VerifyResult:
     """Verify two shell commands, as `accumlab.verify` does two functions. `say` is given each line of progress."""
 
     def run(settings: Settings) -> Run:
@@ -78,7 +78,7 @@ def _describe(settings: Settings) -> str:
 
 def _joined(parts: list[Trace]) -> Trace:
     """Join the parts that one process has reported. Each repeats the last step of the one before."""
-    steps: list[Step] = []
+    steps: list[RunStep] = []
     for part in parts:
         steps[-1:] = part.steps
     return replace(parts[-1], steps=steps)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from accumlab._rounding import ERRORS
-from accumlab.tools.verifier.runs import Parameter, Run, Sketch, Step
+from accumlab.tools.verifier.runs import Parameter, Run, RunStep, Sketch
 
 SKETCH_ROUNDING = 1e-6  # sketches of equal tensors may differ by this much, with another number of threads
 # Rounding changes a gradient's direction far more than its length. So a change of length is a real factor if it is
@@ -83,7 +83,7 @@ class Pairing(NamedTuple):
     only_in_candidate: list[str]
 
 
-def pair_up(reference: Step, candidate: Step, run: Run) -> Pairing:
+def pair_up(reference: RunStep, candidate: RunStep, run: Run) -> Pairing:
     """Pair the parameters of two steps. If `run` trains several models, a parameter's name says which."""
     with_models = len(run.models) > 1
 

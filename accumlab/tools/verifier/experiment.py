@@ -8,13 +8,13 @@ from accumlab.tools.checker.findings import require_kinds
 from accumlab.tools.launch.scratch import scratch_folder
 from accumlab.tools.verifier.distance import Tolerance
 from accumlab.tools.verifier.judge.verdict import judge, why_it_failed
-from accumlab.tools.verifier.report import Result
+from accumlab.tools.verifier.report import VerifyResult
 from accumlab.tools.verifier.runs import FIRST_STEPS, Run, Settings
 
 
 def compare(
     run: Callable[[Settings], Run], name: str, steps: int | None, tolerance: float | None, ignore: Collection[str]
-) -> Result:
+) -> VerifyResult:
     """`run` runs the program whose role the settings give. `name` is the candidate's, in case it is never run."""
 
     def run_reference(settings: Settings) -> Run:
@@ -49,4 +49,4 @@ def compare(
             precisions |= {dtype.removeprefix("torch.") for dtype in step.dtypes}
         probe = replace(candidate.settings, role="probe")
         judgement = judge(reference, candidate, Tolerance.choose(precisions, tolerance), kinds, lambda: run(probe))
-    return Result(judgement, reference, candidate)
+    return VerifyResult(judgement, reference, candidate)

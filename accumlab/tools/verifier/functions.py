@@ -15,7 +15,7 @@ from accumlab.tools.launch import child
 from accumlab.tools.verifier.determinism import seeds
 from accumlab.tools.verifier.experiment import compare
 from accumlab.tools.verifier.record.session import Session
-from accumlab.tools.verifier.report import Result
+from accumlab.tools.verifier.report import VerifyResult
 from accumlab.tools.verifier.runs import SEED, Run, Settings
 from accumlab.trace.places import is_torch_or_ours
 
@@ -34,7 +34,7 @@ def verify(
     tolerance: float | None = None,
     ignore: Collection[str] = (),
     allow_writes: bool = False,
-) -> Result:
+) -> VerifyResult:
     """Call two functions that train, stop each after a few optimizer steps, and compare what they did.
 
     By default those are the first steps, an epoch's last and the next epoch's first. With `steps`, they are that many

@@ -20,7 +20,7 @@ MOST_MODULES = 5  # more names would not fit a line
 HEADER = ["step", "samples", "gradient error", "norm ratio", "cosine", "the gradient"]
 
 
-class Result(BaseReport):
+class VerifyResult(BaseReport):
     """The verdict on two runs, with what it rests on. It keeps no tensor and no model."""
 
     _KIND, _FINDING_KEYS = "verify", (*BaseReport._FINDING_KEYS, "where")

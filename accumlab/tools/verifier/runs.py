@@ -85,7 +85,7 @@ class Draw:
 
 
 @dataclass
-class Step:
+class RunStep:
     """One step. The steps of several optimizers count as one, until one of them is stepped again."""
 
     parameters: list[Parameter] = field(default_factory=list)
@@ -136,7 +136,7 @@ class Trace:
 
     rank: int = 0
     world: int = 1
-    steps: list[Step] = field(default_factory=list)
+    steps: list[RunStep] = field(default_factory=list)
     changes: set[str] = field(default_factory=set)  # what verify did to the run
     notes: set[str] = field(default_factory=set)  # what it could not see
     findings: list[Finding] = field(default_factory=list)
@@ -187,7 +187,7 @@ class Run:
         return self.settings.role
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[RunStep]:
         """The steps of all ranks."""
         return [step for trace in self.traces for step in trace.steps]
 

@@ -8,11 +8,11 @@ from accumlab.tools.checker.record.averages import Averages, Buffers
 from accumlab.tools.checker.record.backwards import BackwardDetails
 from accumlab.tools.checker.record.crashes import ErrorExplainer, noting_origins
 from accumlab.tools.checker.record.leaks import LeakScan
-from accumlab.tools.checker.record.ranks import Ranks
+from accumlab.tools.checker.record.ranks import RanksProbe
 from accumlab.trace.recorder import Recorder
 
 # Ranks comes first, because how closely a loss is read depends on whether there are any.
-PROBES = (Ranks, Averages, Buffers, BackwardDetails, LeakScan, ErrorExplainer)
+PROBES = (RanksProbe, Averages, Buffers, BackwardDetails, LeakScan, ErrorExplainer)
 
 
 @contextmanager

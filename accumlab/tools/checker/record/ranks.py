@@ -25,7 +25,7 @@ WAIT_FOR = {"begun": 1.0, "steps": 10.0, "done": 2.0}
 POLL_SECONDS = 0.02
 
 
-class Ranks(Probe[Log]):
+class RanksProbe(Probe[Log]):
     _store: Any = None
     _group: Any = None
 

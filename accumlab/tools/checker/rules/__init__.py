@@ -47,7 +47,7 @@ RULES: list[Callable[[Log], Iterable[Finding | NotChecked]]] = [
 
 
 @dataclass
-class Judgement:
+class RuleResults:
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[NotChecked] = field(default_factory=list)
     failed: bool = False  # the recorder or a rule raised an error
@@ -56,7 +56,7 @@ class Judgement:
     window: int = 0  # the usual number of backward calls in a step; 0 if no step's gradient could be followed
 
 
-def judge(log: Log) -> Judgement:
+def judge(log: Log) -> RuleResults:
     """Run every rule. Keep one finding for each kind and line, and put the errors first."""
     findings: dict[object, Finding] = {}
     not_checked: dict[NotChecked, None] = {}
@@ -73,4 +73,6 @@ def judge(log: Log) -> Judgement:
             failed = True
     windows = Counter(len(step.calls) for step in log.events(Step) if step.calls)
     seen = log.backward_calls, log.steps, max(windows, key=windows.__getitem__, default=0)
-    return Judgement(sorted(findings.values(), key=lambda finding: finding.severity), list(not_checked), failed, *seen)
+    return RuleResults(
+        sorted(findings.values(), key=lambda finding: finding.severity), list(not_checked), failed, *seen
+    )

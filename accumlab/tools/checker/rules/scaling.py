@@ -17,12 +17,12 @@ from accumlab.tools.checker.findings import Finding, Fix, NotChecked, Section, f
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.splitting import is_spliced
 from accumlab.tools.checker.rules.weighting import is_explained_by_its_length
-from accumlab.tools.checker.rules.windows import EXACTLY, TOLERANCE, Series, Window, close, windows
+from accumlab.tools.checker.rules.windows import EXACTLY, WEIGHT_TOLERANCE, Series, Window, close, windows
 
 Chain = tuple[Factor, ...]  # the constants that one loss was multiplied by, from the outermost in
 
 
-class Scale(Enum):
+class WeightSum(Enum):
     """How the weights of a series add up, from the best to the worst fit."""
 
     RIGHT = auto()
@@ -38,7 +38,7 @@ class Balance:
 
     window: Window
     series: Series
-    scale: Scale
+    scale: WeightSum
     weights: list[float]  # each micro-batch's share of the big batch's loss
     is_one_of_several: bool = False  # the loss's other terms are scaled right
 
@@ -117,11 +117,11 @@ def _judge(window: Window) -> Balance | NotChecked | None:
     if not all(call.terms for call in window.calls):
         return _not_checked(window, "backward began from a gradient, or from a loss that couldn't be read")
     balances = [_balance(series, window) for series in window.series]
-    not_right = [balance for balance in balances if balance.scale is not Scale.RIGHT]
+    not_right = [balance for balance in balances if balance.scale is not WeightSum.RIGHT]
     if not not_right:
         return None
     if window.length == 1 and window.ranks > 1:  # nothing is accumulated on a rank, so any other constant is a choice
-        return next((balance for balance in balances if balance.scale is Scale.RANKS), None)
+        return next((balance for balance in balances if balance.scale is WeightSum.RANKS), None)
     if obstacle := _obstacle(window):
         return _not_checked(window, obstacle)
     return _worst(not_right, len(not_right) < len(balances)) or _not_checked(
@@ -156,11 +156,11 @@ def _worst(not_right: list[Balance], some_are_right: bool) -> Balance | None:
     window = not_right[0].window
     # A term that only one micro-batch has, such as a penalty added once, needs no dividing.
     repeated = [balance for balance in not_right if len(balance.series) >= min(2, window.length)]
-    faulty = [balance for balance in repeated if balance.scale is not Scale.UNKNOWN]
+    faulty = [balance for balance in repeated if balance.scale is not WeightSum.UNKNOWN]
     if not faulty:
         return None
     worst = max(faulty, key=lambda balance: balance.total)
-    if worst.scale is Scale.WRONG and (window.rescaling or _may_be_folded(window) and not some_are_right):
+    if worst.scale is WeightSum.WRONG and (window.rescaling or _may_be_folded(window) and not some_are_right):
         return None
     return replace(worst, is_one_of_several=some_are_right)
 
@@ -169,7 +169,7 @@ def _may_be_folded(window: Window) -> bool:
     """Return whether there are several terms, each times a small constant that may have the division in it."""
     has_division = any(factor.is_division for term in window.terms for factor in term.factors)
     weights = [term.weight for term in window.terms]
-    are_small = max(weights) < 1 and sum(weights) / window.ranks < (1 - TOLERANCE) * window.length
+    are_small = max(weights) < 1 and sum(weights) / window.ranks < (1 - WEIGHT_TOLERANCE) * window.length
     return len(window.series) > 1 and not has_division and are_small
 
 
@@ -216,25 +216,25 @@ def _coefficient(fault: Balance) -> float:
     """Return the part of the weights that is the same multiplication in every micro-batch, and so the loss's own."""
     if fault.is_one_of_several:
         return 1.0
-    if fault.scale is Scale.TWICE:
+    if fault.scale is WeightSum.TWICE:
         return fault.total * fault.window.length
     products = {math.prod(f.value for f in term.factors if not f.is_division) for term in fault.series}
-    return products.pop() if len(products) == 1 and fault.scale is Scale.WRONG else 1.0
+    return products.pop() if len(products) == 1 and fault.scale is WeightSum.WRONG else 1.0
 
 
 def _fix(fault: Balance, usual: int) -> tuple[str, Section | None]:
     window, first, scale = fault.window, fault.series[0], fault.scale
     framework, length = window.calls[0].framework, window.length
-    if scale is Scale.RANKS:
+    if scale is WeightSum.RANKS:
         way = "multiply" if fault.total < 1 else "divide"
         advice = f"DDP averages over the ranks by itself: as the weights stand, {way} each loss by {window.ranks}"
         return advice, Section.RANKS
-    if fault.is_one_of_several and scale is Scale.WRONG:
+    if fault.is_one_of_several and scale is WeightSum.WRONG:
         advice = f"divide that term by the window's length, {length}, too, unless its constant has that in it"
         return advice, Section.TERMS
     is_uneven = any(not close(term.weight, first.weight) for term in fault.series)
     section = Section.SUM if first.kind is Reduction.SUM else None
-    if scale is Scale.TWICE:
+    if scale is WeightSum.TWICE:
         fix = Fix.UNDO_DIVISION if first.kind is Reduction.SUM or is_uneven else Fix.DIVIDE_ONCE
         return fix.under(framework, length=length), section
     if length != usual:
@@ -262,13 +262,13 @@ def _balance(series: Series, window: Window) -> Balance:
     """Judge one series. If the size of a sum can be read in several ways, the reading that fits best counts."""
     chains = [(*(window.rescaling or ()), *term.factors) for term in series]
     if all(term.kind is Reduction.SUM for term in series) and not any(chains) and window.ranks == 1:
-        return Balance(window, series, Scale.RIGHT, [])  # plain sums add up to the big batch's sum
+        return Balance(window, series, WeightSum.RIGHT, [])  # plain sums add up to the big batch's sum
     found = []
     for counts in _readings(series):
         shares = [count / window.ranks for count in counts]
         weights = [term.weight * _product(window.rescaling) * share for term, share in zip(series, shares, strict=True)]
         found.append(Balance(window, series, _scale(series, chains, shares, weights, window), weights))
-    return min(found, key=lambda balance: balance.scale.value, default=Balance(window, series, Scale.UNKNOWN, []))
+    return min(found, key=lambda balance: balance.scale.value, default=Balance(window, series, WeightSum.UNKNOWN, []))
 
 
 def _readings(series: Series) -> Iterator[Sequence[float]]:
@@ -283,24 +283,24 @@ def _readings(series: Series) -> Iterator[Sequence[float]]:
             yield [term.sizes[place] if term.sizes else 1.0 for term in series]
 
 
-def _scale(series: Series, chains: list[Chain], shares: list[float], weights: list[float], window: Window) -> Scale:
+def _scale(series: Series, chains: list[Chain], shares: list[float], weights: list[float], window: Window) -> WeightSum:
     def length_for(total: float) -> float | None:
         """Return the window length for which this total is right. A term that some micro-batches lack has less."""
         own = len(series) / window.ranks
         return next((n for n in (own, *window.lengths) if n >= own and close(total * n / own, 1)), None)
 
     if length_for(sum(weights)):
-        return Scale.RIGHT
+        return WeightSum.RIGHT
     is_divided = any(factor.is_division for factor in chains[0])
     if window.ranks > 1 and is_divided and any(length_for(sum(weights) * window.ranks**way) for way in (1, -1)):
-        return Scale.RANKS
+        return WeightSum.RANKS
     if len(set(map(len, chains))) > 1:
-        return Scale.UNKNOWN
+        return WeightSum.UNKNOWN
     for start, stop in combinations(range(len(chains[0]) + 1), 2):
         total = sum(_product(chain[start:stop]) * share for chain, share in zip(chains, shares, strict=True))
         if length := length_for(total):
             return _with_the_rest(chains[0][start:stop], chains[0][:start] + chains[0][stop:], length, window)
-    return Scale.WRONG if _are_means(series) and _is_regular(series) else Scale.UNKNOWN
+    return WeightSum.WRONG if _are_means(series) and _is_regular(series) else WeightSum.UNKNOWN
 
 
 def _are_means(terms: Sequence[Term]) -> bool:
@@ -311,17 +311,17 @@ def _product(chain: Chain | None) -> float:
     return math.prod(factor.value for factor in chain or ())
 
 
-def _with_the_rest(balancing: Chain, rest: Chain, length: float, window: Window) -> Scale:
+def _with_the_rest(balancing: Chain, rest: Chain, length: float, window: Window) -> WeightSum:
     """Judge the factors that are left over, once those in `balancing` have made the weights add up to 1."""
     divides_again = length > 1 and any(factor.is_division and close(factor.value * length, 1) for factor in rest)
     # With two micro-batches, `(a + b) / 2 * 0.5` is a likelier reading.
     if divides_again and (length > 2 or any(factor.is_division for factor in balancing)):
-        return Scale.TWICE
+        return WeightSum.TWICE
     if len(window.series) > 1:
-        return Scale.RIGHT
+        return WeightSum.RIGHT
     # A loss's only term has no others to be weighed against.
     may_undo_it = length > 1 and close(_product(rest), length)
-    return Scale.UNKNOWN if may_undo_it or any(f.is_division and f.value != 1 for f in rest) else Scale.RIGHT
+    return WeightSum.UNKNOWN if may_undo_it or any(f.is_division and f.value != 1 for f in rest) else WeightSum.RIGHT
 
 
 def _is_regular(series: Series) -> bool:

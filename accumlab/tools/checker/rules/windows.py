@@ -17,7 +17,7 @@ from accumlab.trace.places import Place, Site
 HABIT = 0.75  # the share of steps from which clearing is the loop's habit. Below it, the loop may be choosing to skip
 NO_STEP = 0  # in place of a step's clock
 
-TOLERANCE = 0.01  # weights add up to 1 within this share, which allows for constants rounded to half precision
+WEIGHT_TOLERANCE = 0.01  # weights add up to 1 within this share, which allows for constants rounded to half precision
 EXACTLY = 1e-6  # a constant in float32 is this close to the number that the author wrote
 SAME_ON_RANKS = 1e-7  # after an all-reduce the ranks hold the same bits, so this allows only for rounding in a sum
 # Weights also move for other reasons than a step (max_norm, say), so updates by hand must be stale this many times.
@@ -126,7 +126,7 @@ class Window:
         return tuple(Factor(rescale.factor, True) for rescale in rescales)
 
 
-def close(a: float, b: float, tolerance: float = TOLERANCE) -> bool:
+def close(a: float, b: float, tolerance: float = WEIGHT_TOLERANCE) -> bool:
     return math.isclose(a, b, rel_tol=tolerance)
 
 

@@ -17,9 +17,9 @@ import numpy as np
 
 from accumlab._patching import replaced, wrapped
 from accumlab.tools.verifier.determinism.seeds import checksum, keys
-from accumlab.tools.verifier.determinism.streams import Source, Streams
+from accumlab.tools.verifier.determinism.streams import RandomSource, Streams
 
-MOST_ROWS = 2**14  # in one call; more is a data set being made, and would take long
+MOST_DRAWN_ROWS = 2**14  # in one call; more is a data set being made, and would take long
 LARGEST_SHUFFLE = 2**20  # a draw without replacement shuffles the whole population, at every call
 PYTHON = ["random", "uniform", "gauss", "normalvariate", "betavariate"]
 PYTHON += ["randint", "randrange", "choice", "choices", "sample"]
@@ -49,7 +49,7 @@ class OtherNoise:
         yield wrapped(random.Random, "seed", self._seed_own)
         yield replaced(np.random, "RandomState", type("RandomState", (_RandomState,), {"noise": self}))
 
-    def draw(self, source: Source | str, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def draw(self, source: RandomSource | str, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Stand in for a generator's method. `source` is the library's name if that is its global generator."""
         if not self.is_active or not self._streams.are_in_use:
             return original(*args, **kwargs)
@@ -81,7 +81,9 @@ class OtherNoise:
         if isinstance(seed, np.random.Generator):
             return seed
         generator: Any = _Generator(original(next(self.spare_seeds) if seed is None else seed).bit_generator)
-        source = Source("numpy generator", checksum(generator.bit_generator.state), is_programs_own=seed is not None)
+        source = RandomSource(
+            "numpy generator", checksum(generator.bit_generator.state), is_programs_own=seed is not None
+        )
         generator.draw = functools.partial(self.draw, source)
         return generator
 
@@ -89,14 +91,14 @@ class OtherNoise:
         original(generator, a, version)
         if a is not None and type(generator) in (random.Random, _Random):  # one without a seed may name a file
             generator.__class__ = _Random
-            generator.draw = functools.partial(self.draw, Source("Random", checksum(a), is_programs_own=True))
+            generator.draw = functools.partial(self.draw, RandomSource("Random", checksum(a), is_programs_own=True))
 
-    def _take(self, source: Source, name: str, count: int | None) -> list[int] | None:
+    def _take(self, source: RandomSource, name: str, count: int | None) -> list[int] | None:
         """Return a seed for each of the next rows of the calling line's stream."""
         rows = self._streams.take(source, name, count)
         return None if rows is None else keys(rows.seed, rows.numbers).tolist()
 
-    def _seeded(self, source: Source, seed: int) -> Any:
+    def _seeded(self, source: RandomSource, seed: int) -> Any:
         """Return a generator of the source's kind, for one row."""
         if source.name == "numpy generator":
             return np.random.Generator(np.random.PCG64(seed))
@@ -106,12 +108,12 @@ class OtherNoise:
         self._legacy.seed(seed % 2**32)
         return self._legacy
 
-    def _sample(self, source: Source, original: Any, population: Any, k: int, **kwargs: Any) -> Any:
+    def _sample(self, source: RandomSource, original: Any, population: Any, k: int, **kwargs: Any) -> Any:
         is_plain = not kwargs and isinstance(population, Sequence)
         picks = self._distinct(source, len(population), k) if is_plain else None
         return original(population, k, **kwargs) if picks is None else [population[pick] for pick in picks.tolist()]
 
-    def _distinct(self, source: Source, population: int, count: int) -> np.ndarray | None:
+    def _distinct(self, source: RandomSource, population: int, count: int) -> np.ndarray | None:
         """Draw indices without replacement, as the next stretch of one shuffle."""
         if not 0 < count <= population <= LARGEST_SHUFFLE:
             self._streams.left_alone()
@@ -122,7 +124,9 @@ class OtherNoise:
         places = rows.numbers if rows.numbers[-1] - rows.numbers[0] < population else rows.numbers[0] + np.arange(count)
         return np.random.Generator(np.random.PCG64(rows.seed)).permutation(population)[places % population]
 
-    def _numpy(self, source: Source, name: str, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _numpy(
+        self, source: RandomSource, name: str, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         position = (LEGACY | MODERN)[name]
         size = args if position is None else args[position] if len(args) > position else kwargs.get("size")
         shape = () if size is None else tuple(np.atleast_1d(size))
@@ -130,7 +134,7 @@ class OtherNoise:
             population = np.asarray(args[0])
             picks = self._distinct(source, len(population) if population.ndim else int(population), int(shape[0]))
             return original(*args, **kwargs) if picks is None else population[picks] if population.ndim else picks
-        if not _has_independent_rows(name, position, args, kwargs) or (shape and not 0 < shape[0] <= MOST_ROWS):
+        if not _has_independent_rows(name, position, args, kwargs) or (shape and not 0 < shape[0] <= MOST_DRAWN_ROWS):
             return self._leave_alone(original, *args, **kwargs)
         seeds = self._take(source, name, int(shape[0]) if shape else None)
         if seeds is None:
@@ -178,7 +182,7 @@ class _RandomState(np.random.RandomState, metaclass=_AcceptsRealInstances):
 
     def _begin(self, is_seeded: bool) -> None:
         start = zlib.crc32(pickle.dumps(self.get_state(legacy=False)))
-        self.draw = functools.partial(self.noise.draw, Source("RandomState", start, is_programs_own=is_seeded))
+        self.draw = functools.partial(self.noise.draw, RandomSource("RandomState", start, is_programs_own=is_seeded))
 
 
 class _Generator(np.random.Generator):

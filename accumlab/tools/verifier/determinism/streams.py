@@ -25,7 +25,7 @@ from torch.utils.data import dataloader
 
 from accumlab._torch_private import in_backward
 from accumlab.tools.verifier.determinism.seeds import Dealer, checksum, checksums, own_rows
-from accumlab.tools.verifier.runs import Dealing, Draw, Step
+from accumlab.tools.verifier.runs import Dealing, Draw, RunStep
 from accumlab.trace.places import Place, is_torch_or_ours
 
 # These pick samples. A batch that is fetched before the loop, and then in it, must come from one stream.
@@ -39,7 +39,7 @@ class Stream(NamedTuple):
 
 
 @dataclass
-class Source:
+class RandomSource:
     """The streams that stand in for one generator."""
 
     name: str
@@ -49,12 +49,12 @@ class Source:
     used: Counter[Stream] = field(default_factory=Counter)
     turns: Counter[Any] = field(default_factory=Counter)  # how often each line has drawn in this forward pass
 
-    def copy(self) -> "Source":
+    def copy(self) -> "RandomSource":
         return replace(self, used=self.used.copy(), turns=self.turns.copy())
 
 
 class Bookmark(NamedTuple):
-    sources: dict[str, Source]
+    sources: dict[str, RandomSource]
     layer: nn.Module | None
 
 
@@ -68,7 +68,7 @@ class Streams:
 
     def __init__(self, dealer: Dealer, changes: set[str]) -> None:
         self.dealer = dealer
-        self.sources = {library: Source(library) for library in ("torch", "numpy", "random")}
+        self.sources = {library: RandomSource(library) for library in ("torch", "numpy", "random")}
         self.running: list[nn.Module] = []  # the modules that are being called, outermost first
         self.latest_seed = (0, "")  # how often the program has seeded torch, and with what
         self.changes = changes  # what verify has done to the run, for the report
@@ -107,7 +107,7 @@ class Streams:
         if not self._has_begun:
             self.dealer.seeds[library] = repr(seed)
         elif not self._pauses:
-            self.sources[library] = Source(library, checksum(seed), is_programs_own=True)
+            self.sources[library] = RandomSource(library, checksum(seed), is_programs_own=True)
 
     def loading_begins(self) -> None:
         """Forget the program's seeds: one from before an epoch is no sample's own, and may differ between ranks."""
@@ -155,7 +155,7 @@ class Streams:
             self.sources.update({library: source.copy() for library, source in bookmark.sources.items()})
             self._replayed_layer = bookmark.layer
 
-    def close_window(self, step: Step) -> None:
+    def close_window(self, step: RunStep) -> None:
         """Write what was drawn in this window into its step, and begin the next window."""
         for key, draw in self._draws.items():
             if draw.is_active or key not in step.draws:
@@ -170,7 +170,7 @@ class Streams:
         self._call_paths, self._checksums, self._dropping = {}, {}, set()
         self._awaits_backward = self._may_replay = self._has_replayed = self._dropped_without_graph = False
 
-    def take(self, source: Source, distribution: str, count: int | None) -> Rows | None:
+    def take(self, source: RandomSource, distribution: str, count: int | None) -> Rows | None:
         """Return the next `count` rows of the calling line's stream, or None to leave the call alone.
 
         For a scalar, `count` is None.
@@ -201,7 +201,7 @@ class Streams:
         if caller := _caller():
             self._note(f"{caller.f_code.co_filename} {caller.f_lineno}", caller, is_lined_up=False)
 
-    def _stream(self, source: Source, caller: FrameType, distribution: str, is_scalar: bool) -> Stream:
+    def _stream(self, source: RandomSource, caller: FrameType, distribution: str, is_scalar: bool) -> Stream:
         """Return the stream of the calling line.
 
         A line has one for each layer that runs it, and for each time that it runs in a pass. Evaluation has streams of

@@ -17,7 +17,7 @@ from accumlab._device import default_generator
 from accumlab._patching import wrapped
 from accumlab._torch_private import is_plain
 from accumlab.tools.verifier.determinism import seeds
-from accumlab.tools.verifier.determinism.streams import Source, Streams
+from accumlab.tools.verifier.determinism.streams import RandomSource, Streams
 
 MOST_NUMBERS = 2**24  # in one call; more would cost too much memory
 
@@ -91,7 +91,7 @@ class TorchNoise:
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
         self._bookmarks = WeakIdKeyDictionary()
-        self._private: dict[int, Source] = {}  # for the program's own generators, by their seeds
+        self._private: dict[int, RandomSource] = {}  # for the program's own generators, by their seeds
 
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
         for distribution, transform, functions in FUNCTIONS:
@@ -139,12 +139,12 @@ class TorchNoise:
             torch.empty(1, device=generator.device).random_(generator=generator)  # to tell when it is seeded again
         return drawn
 
-    def _source(self, generator: torch.Generator | None, state: Tensor) -> Source:
+    def _source(self, generator: torch.Generator | None, state: Tensor) -> RandomSource:
         if generator is None or generator == torch.default_generator:
             return self._streams.sources["torch"]
         seed = generator.initial_seed()
         if seed not in self._private or _is_fresh(generator, state):
-            self._private[seed] = Source("generator", seed, is_programs_own=True)
+            self._private[seed] = RandomSource("generator", seed, is_programs_own=True)
         return self._private[seed]
 
 

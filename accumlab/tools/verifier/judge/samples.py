@@ -15,7 +15,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from accumlab.tools.verifier.runs import Dealing, Draw, Input, Run, Step
+from accumlab.tools.verifier.runs import Dealing, Draw, Input, Run, RunStep
 
 T = TypeVar("T")
 # With "by role", a model that is called for each of several roles, such as real and fake, has each in order.
@@ -71,8 +71,8 @@ def regular_channels(runs: Iterable[Run]) -> set[str]:
     return {channel for channel, _ in sizes} - {channel for (channel, _), seen in sizes.items() if len(seen) > 2}
 
 
-def compare_samples(reference: Sequence[Step], candidate: Sequence[Step], regular: set[str]) -> Samples:
-    """Compare the samples of one step, whatever their order, rank and padding. Each run has a `Step` for each rank."""
+def compare_samples(reference: Sequence[RunStep], candidate: Sequence[RunStep], regular: set[str]) -> Samples:
+    """Compare the samples of one step, whatever their order, rank and padding. Each run has one for each rank."""
     # A list has an entry for each sample, as a detector's images do, if its length follows the split.
     lengths = _list_lengths(reference), _list_lengths(candidate)
     listed = {name for name in lengths[0].keys() & lengths[1].keys() if lengths[0][name] != lengths[1][name]}
@@ -101,7 +101,7 @@ def _per_role(samples: Samples, roles: set[float]) -> Samples:
     return replace(samples, counts=(int(theirs / each), int(ours / each)))
 
 
-def _channels(ranks: Sequence[Step], listed: set[str]) -> dict[str, Channel]:
+def _channels(ranks: Sequence[RunStep], listed: set[str]) -> dict[str, Channel]:
     channels: dict[str, Channel] = defaultdict(lambda: [[] for _ in ranks])
     for rank, step in enumerate(ranks):
         for _, call in itertools.groupby(sorted(step.inputs, key=attrgetter("call")), attrgetter("call")):
@@ -184,7 +184,7 @@ def _as_sample(given: Input, listed: set[str]) -> Input:
     return replace(lone, fingerprints={0: whole}, unpadded=whole)
 
 
-def _list_lengths(ranks: Sequence[Step]) -> dict[str, int]:
+def _list_lengths(ranks: Sequence[RunStep]) -> dict[str, int]:
     lengths: dict[str, int] = defaultdict(int)
     for given in (given for step in ranks for given in step.inputs):
         if entry := _ENTRY.match(given.channel):
@@ -192,7 +192,7 @@ def _list_lengths(ranks: Sequence[Step]) -> dict[str, int]:
     return lengths
 
 
-def unequal_draws(reference: Sequence[Step], candidate: Sequence[Step], samples: Samples) -> str:
+def unequal_draws(reference: Sequence[RunStep], candidate: Sequence[RunStep], samples: Samples) -> str:
     """Return a clause that says where one step's random numbers differed between the runs, or nothing."""
     places = []
     finer = len(candidate) * candidate[0].backwards - len(reference) * reference[0].backwards
@@ -211,7 +211,7 @@ def unequal_draws(reference: Sequence[Step], candidate: Sequence[Step], samples:
     return f"random numbers drawn {where} could not be made the same in both runs"
 
 
-def _active(step: Step, lined_up: bool) -> dict[str, Draw]:
+def _active(step: RunStep, lined_up: bool) -> dict[str, Draw]:
     return {key: draw for key, draw in step.draws.items() if draw.is_active and draw.is_lined_up == lined_up}
 
 

@@ -10,7 +10,7 @@ from accumlab.tools.report import BATCHNORM, ORDER, SEVERAL_GPUS
 from accumlab.tools.verifier.distance import Distance, Pair, Tolerance, Which, are_equal, distance_of, modules_of, norm
 from accumlab.tools.verifier.judge.gradients import measure
 from accumlab.tools.verifier.judge.outcome import Difference, What, measured
-from accumlab.tools.verifier.runs import Parameter, Sketch, Step, UntrainedTensor
+from accumlab.tools.verifier.runs import Parameter, RunStep, Sketch, UntrainedTensor
 
 OF_A_MOVE = 1e-3  # equal gradients give equal updates, but for the rounding of another optimizer kernel
 SETTING_IN_FLOAT32, SETTING_IN_FLOAT64 = 1e-7, 1e-10  # how far rounding moves a learning rate or the like
@@ -148,7 +148,7 @@ def compare_ranks(step: int, who: str, pairs: Sequence[Pair], tolerance: Toleran
 class Untrained:
     """The tensors that no optimizer steps, in one step of both runs: buffers, frozen weights and averages."""
 
-    def __init__(self, reference: Step, candidate: Step) -> None:
+    def __init__(self, reference: RunStep, candidate: RunStep) -> None:
         """Pair them by name, or else by value, because two scripts may name their models differently."""
         theirs, ours = _without_call_counts(reference), _without_call_counts(candidate)
         shared = [name for name in theirs if name in ours and theirs[name].shape == ours[name].shape]
@@ -186,12 +186,12 @@ class Untrained:
         return ""
 
 
-def _without_call_counts(step: Step) -> dict[str, UntrainedTensor]:
+def _without_call_counts(step: RunStep) -> dict[str, UntrainedTensor]:
     """Return a step's untrained tensors but for BatchNorm's count, which matters only through its statistics."""
     return {name: tensor for name, tensor in step.untrained.items() if not name.endswith(".num_batches_tracked")}
 
 
-def _lacking(own: dict[str, UntrainedTensor], other: Step) -> dict[str, UntrainedTensor]:
+def _lacking(own: dict[str, UntrainedTensor], other: RunStep) -> dict[str, UntrainedTensor]:
     """Return those that the other run really lacks. It may have given its optimizer the frozen weights too."""
     idle = [parameter for parameter in other.parameters if not parameter.applied.any()]
 

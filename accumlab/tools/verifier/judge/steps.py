@@ -12,7 +12,7 @@ from accumlab.tools.verifier.distance import Pair, Pairing, are_equal, both_side
 from accumlab.tools.verifier.judge import gradients, state
 from accumlab.tools.verifier.judge.outcome import Compared, Difference, Judgement, measured
 from accumlab.tools.verifier.judge.samples import Samples, compare_samples, regular_channels, unequal_draws
-from accumlab.tools.verifier.runs import Run, Step
+from accumlab.tools.verifier.runs import Run, RunStep
 
 NO_COINCIDENCE = ERRORS["float32"].usual  # gradients this close came from the same samples, however those looked
 MANY_NUMBERS = 8  # two gradients with this many are not parallel by chance
@@ -58,7 +58,9 @@ class StepByStep:
         except _Stop as stop:
             self._judgement.reason, self._judgement.is_cut_short = str(stop), True
 
-    def _compare(self, number: int, theirs: Step, ours: Step, pairing: Pairing, samples: Samples, draws: str) -> None:
+    def _compare(
+        self, number: int, theirs: RunStep, ours: RunStep, pairing: Pairing, samples: Samples, draws: str
+    ) -> None:
         """Compare one step. `draws` says where the runs drew different random numbers, if they did."""
         add, pairs, untrained = self._judgement.add, pairing.pairs, state.Untrained(theirs, ours)
         measurement = gradients.measure(pairs, self._tolerance, self._rounding)
@@ -102,7 +104,7 @@ class StepByStep:
                 "verify switches dropout off, so it can't see what that does to the gradient"
             )
 
-    def _compare_ranks(self, number: int, theirs: list[Step], ours: list[Step]) -> None:
+    def _compare_ranks(self, number: int, theirs: list[RunStep], ours: list[RunStep]) -> None:
         for run, ranks in zip(self._runs, (theirs, ours), strict=True):
             for rank, step in enumerate(ranks[1:], 1):
                 pairing = pair_up(ranks[0], step, self._runs[1])
@@ -111,7 +113,7 @@ class StepByStep:
                 who = f"ranks 0 and {rank} of the {run.role}"
                 self._judgement.add(state.compare_ranks(number, who, pairing.pairs, self._tolerance))
 
-    def _require_as_many_samples(self, number: int, samples: Samples, theirs: Step, ours: Step) -> None:
+    def _require_as_many_samples(self, number: int, samples: Samples, theirs: RunStep, ours: RunStep) -> None:
         if theirs.overflows != ours.overflows:
             raise _Stop(
                 f"before step {number}, a GradScaler skipped {plural(theirs.overflows, 'window')} of the reference and "
@@ -231,7 +233,7 @@ class StepByStep:
         return state.Untrained(*(ranks[0] for ranks in self._steps[-1])).reason() if steps else ""
 
 
-def _compare_dropout(number: int, theirs: Step, ours: Step) -> Difference | None:
+def _compare_dropout(number: int, theirs: RunStep, ours: RunStep) -> Difference | None:
     """Compare dropout's probabilities. It is off in both runs, so its effect can't show in the gradient."""
     if theirs.dropout == ours.dropout:
         return None

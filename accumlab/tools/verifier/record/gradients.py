@@ -16,7 +16,7 @@ from accumlab._torch_private import is_plain
 from accumlab.tools.launch.mailbox import Mailbox
 from accumlab.tools.verifier.distance import Pair, Tolerance, counterparts, distance_of, norm
 from accumlab.tools.verifier.record.sketch import as_array, flat, gradient_sketch, is_sharded
-from accumlab.tools.verifier.runs import Parameter, Sketch, Step
+from accumlab.tools.verifier.runs import Parameter, RunStep, Sketch
 
 MOST_READS = 16  # lengths kept for each parameter and step. A clip by hand reads `.grad` only a few times
 NO_LIMIT = 1e9  # an infinite limit is the usual way to measure the norm
@@ -80,7 +80,7 @@ class GradientHistory:
         return []
 
 
-class _Saved(NamedTuple):
+class _GradientFile(NamedTuple):
     parameter: Parameter
     file: Path  # which doesn't exist if there is no gradient
     scale: float  # a GradScaler's, which a fused optimizer has yet to divide by
@@ -96,18 +96,18 @@ class GradientSync:
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox, self._folder = mailbox, mailbox.folder
         self._files = (self._folder / f"gradient-{count}.npy" for count in itertools.count())
-        self._number, self._saved = 0, list[_Saved]()  # the step that was read last
+        self._number, self._saved = 0, list[_GradientFile]()  # the step that was read last
 
     def save(self, number: int, update: Update, scale: float, writes: bool) -> None:
         """Save the gradients of step `number`, one at a time. Every rank gathers a sharded one, and one `writes` it."""
         for (parameter, record), file in zip(update, self._files, strict=False):
             gradient = None if parameter.grad is None else flat(parameter.grad)
             if writes:
-                self._mailbox.post(f"gradient-{number}.index", _Saved(record, file, scale))
+                self._mailbox.post(f"gradient-{number}.index", _GradientFile(record, file, scale))
             if writes and gradient is not None:
                 np.save(file, as_array(gradient))
 
-    def load(self, number: int, step: Step, update: Update, scale: float) -> bool:
+    def load(self, number: int, step: RunStep, update: Update, scale: float) -> bool:
         """Overwrite the gradients of the step's last update with the reference's. Return whether there were any."""
         if self._number != number:
             self._number, self._saved = number, self._mailbox.read(f"gradient-{number}.index")

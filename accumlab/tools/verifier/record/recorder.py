@@ -23,7 +23,7 @@ from accumlab.tools.verifier.record.inputs import from_graph
 from accumlab.tools.verifier.record.models import Models
 from accumlab.tools.verifier.record.schedules import Schedules
 from accumlab.tools.verifier.record.sketch import epsilon, gradient_sketch, sketch
-from accumlab.tools.verifier.runs import FIRST_STEPS, Parameter, Settings, Step, Trace
+from accumlab.tools.verifier.runs import FIRST_STEPS, Parameter, RunStep, Settings, Trace
 from accumlab.trace import events
 
 EXTRA_STEPS = 10  # to wait for an optimizer that is stepped less often, such as a GAN's generator's
@@ -37,14 +37,14 @@ ENLARGEMENT = 1.05  # of the weights. An average with a decay of 0.9999 then mov
 SAME_LOSS = 1e-4  # two losses this close differ only by float32's rounding
 
 
-class Recorder:
+class RunRecorder:
     def __init__(
         self, settings: Settings, trace: Trace, streams: Streams, epochs: Epochs, progress: Callable[[], None]
     ) -> None:
         """`progress` is called when the trace has grown or is done, at a moment when the loop can be stopped."""
         self.trace = trace
         self.models = Models()
-        self.window = Step()  # what has happened since the last update
+        self.window = RunStep()  # what has happened since the last update
         self.saw_a_model = False
         self._settings, self._streams, self._progress = settings, streams, progress
         self._gradient_sync, self._mailbox, self._epochs = GradientSync(settings.mailbox), settings.mailbox, epochs
@@ -153,7 +153,7 @@ class Recorder:
 
     def _scaler_step_ends(self, event: events.ScalerStepEnds) -> None:
         if not self._scaler_stepped:
-            self.window = Step(overflows=self.window.overflows + 1)
+            self.window = RunStep(overflows=self.window.overflows + 1)
 
     def _step_begins(self, event: events.StepBegins) -> None:
         optimizer = event.optimizer
@@ -173,7 +173,7 @@ class Recorder:
         """Record the gradient that an optimizer is about to use, and then share the reference's."""
         parameters = parameters_of(optimizer)
         step = self.trace.steps[-1] if self._turn else self._step_for(optimizer, parameters)
-        window, self.window = self.window, Step()
+        window, self.window = self.window, RunStep()
         step.inputs += window.inputs
         step.backwards += window.backwards
         step.overflows += window.overflows
@@ -210,7 +210,7 @@ class Recorder:
         elif self._gradient_sync.load(len(self.trace.steps), step, self._update, scale):
             self.trace.changes.add("updated both runs with the reference's gradient, so that errors don't pile up")
 
-    def _step_for(self, optimizer: Optimizer, parameters: list[Tensor]) -> Step:
+    def _step_for(self, optimizer: Optimizer, parameters: list[Tensor]) -> RunStep:
         """Return the step that this optimizer's update belongs to, which may be a new one."""
         steps = self.trace.steps
         self.trace.rank, self.trace.world = rank_and_world()
@@ -218,7 +218,7 @@ class Recorder:
         # A model loaded from a backup takes the place of the first, and is not a second one trained beside it.
         is_successor = bool(steps) and self._optimizers[optimizer] == len(steps)
         if not steps or is_repeat or is_successor:
-            steps.append(Step(untrained=self.models.untrained(self._in_optimizers())))
+            steps.append(RunStep(untrained=self.models.untrained(self._in_optimizers())))
             self._step_added()
         for parameter in parameters:
             self._last_step[parameter] = len(steps)

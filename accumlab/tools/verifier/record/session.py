@@ -24,7 +24,7 @@ from accumlab.tools.verifier.determinism.streams import Streams
 from accumlab.tools.verifier.determinism.torch_noise import TorchNoise
 from accumlab.tools.verifier.record.inputs import from_arguments, named_tensors
 from accumlab.tools.verifier.record.models import class_name, is_wrapper
-from accumlab.tools.verifier.record.recorder import Recorder
+from accumlab.tools.verifier.record.recorder import RunRecorder
 from accumlab.tools.verifier.runs import Input, Settings, Trace
 from accumlab.trace.events import BackwardBegins, OptimizerMade, subscribed
 from accumlab.trace.hooks import hooks_installed
@@ -45,7 +45,7 @@ class Session:
         self._settings = settings
         self._streams = Streams(Dealer(settings), self.trace.changes)
         self._epochs, self._other_noise = Epochs(settings, self.trace), OtherNoise(self._streams)
-        self.recorder = Recorder(settings, self.trace, self._streams, self._epochs, progress)
+        self.recorder = RunRecorder(settings, self.trace, self._streams, self._epochs, progress)
         self._float32 = Float32(self.recorder.models.made, self._replaces) if settings.in_float32 else None
         self._watch: Watch | None = None
         self._thread, self._calls = _ThisThread(), itertools.count()

@@ -9,7 +9,7 @@ from torch import Tensor
 from accumlab._torch_private import local_part
 from accumlab.tools.verifier.runs import Sketch
 
-SIZE = 512  # a smaller tensor is its own sketch. For a larger one, a distance comes out to within about 3%
+SKETCH_SIZE = 512  # a smaller tensor is its own sketch. For a larger one, a distance comes out to within about 3%
 ROWS = 512  # of SIZE numbers, taken at a time
 
 
@@ -36,14 +36,14 @@ def as_array(tensor: Tensor) -> np.ndarray:
 def sketch(tensor: Tensor) -> Sketch:
     """Give each number a random sign, and add it to one of SIZE totals. Lengths and angles survive that."""
     numbers = flat(tensor)
-    if len(numbers) <= SIZE:
+    if len(numbers) <= SKETCH_SIZE:
         return as_array(numbers).astype(np.float64)
     signs = _signs(numbers.device)
     totals = []
-    for block in numbers.split(ROWS * SIZE):
-        if len(block) % SIZE:
-            block = torch.nn.functional.pad(block, (0, -len(block) % SIZE))
-        rows = block.view(-1, SIZE)
+    for block in numbers.split(ROWS * SKETCH_SIZE):
+        if len(block) % SKETCH_SIZE:
+            block = torch.nn.functional.pad(block, (0, -len(block) % SKETCH_SIZE))
+        rows = block.view(-1, SKETCH_SIZE)
         totals.append((rows * signs[: len(rows)]).sum(0))
     by_block = torch.stack(totals).cpu().numpy().astype(np.float64)
     with np.errstate(invalid="ignore"):
@@ -58,7 +58,7 @@ def gradient_sketch(parameter: Tensor) -> Sketch:
     """Return the sketch of a parameter's gradient, or zeros if it has none."""
     if parameter.grad is not None:
         return sketch(parameter.grad)
-    return np.zeros(min(SIZE, parameter.numel() * (2 if parameter.is_complex() else 1)))
+    return np.zeros(min(SKETCH_SIZE, parameter.numel() * (2 if parameter.is_complex() else 1)))
 
 
 @functools.cache
@@ -68,4 +68,4 @@ def _signs(device: torch.device) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _random_signs(seed: int, rows: int) -> np.ndarray:
-    return np.random.Generator(np.random.PCG64(seed)).choice([-1.0, 1.0], (rows, SIZE))
+    return np.random.Generator(np.random.PCG64(seed)).choice([-1.0, 1.0], (rows, SKETCH_SIZE))

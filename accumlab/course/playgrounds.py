@@ -130,13 +130,14 @@ def _picture(title: str, windows: dict[str, WindowResult], big: WindowResult, lo
     traces = {name: window.trace for name, window in windows.items() if window.trace}
     limit = big.trace.peak_bytes if big.trace else 0
     top = max(1.25 * limit, *(trace.peak_bytes for trace in traces.values()))
+    errors = {name: row.error or 0 for name, row in rows.items()}
     times = {name: 1000 * (row.seconds or 0) for name, row in {**rows, "big_batch": big.row}.items()}
     start = losses["big_batch"][0]
     span = (min(0, *losses["big_batch"]), start + 0.5 * abs(start) or 1)
     return side_by_side(
         title,
         panes.weights("weights on the losses", weights, shares, top=ceiling),
-        panes.bars("gradient error", {name: row.error or 0 for name, row in rows.items()}, "relative", least=1),
+        panes.bars("gradient error", errors, "distance from big_batch", least=1),
         panes.curves("training", losses, "optimizer step", "loss", x=range(playground_runs.STEPS + 1), ylim=span),
         *(panes.memory(name, trace, top, limit=limit, limit_name="big_batch's peak") for name, trace in traces.items()),
         panes.bars("time for a window", times, "ms"),

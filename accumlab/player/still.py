@@ -99,7 +99,7 @@ def _draw_frame(axes: Axes, scene: Scene, number: int, top: float) -> float:
         top += 17
         _text(axes, 10, top - 3, text, color="#B22400" if frame["error"] else look.INK)
     top += 8
-    side = _draw_heading(axes, "What each backward call (#) has added to .grad", top)
+    side = _draw_heading(axes, "Added to .grad by each backward call (#)", top)
     side = _draw_heading(axes, "Memory over time", _draw_stacks(axes, frame, side))
     side = _draw_memory(axes, scene, number, side)
     return max(_draw_graph(axes, scene, number, top), side) + 10

@@ -186,3 +186,17 @@ def test_autocast_inside_the_loss_counts_as_the_option_does():
 def test_bad_options_name_the_way_out(options, message):
     with pytest.raises(ValueError, match=message):
         forecast(models.mlp, **options)
+
+
+def test_a_models_name_on_the_hub_gives_its_config(tmp_path, monkeypatch):
+    """The Hub's cache on disk stands in for the Hub."""
+    transformers = pytest.importorskip("transformers", reason="python3 start.py install peers")
+    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
+    transformers.GPT2Config(n_layer=3).save_pretrained(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert pretrained.read_config("someone/tiny").n_layer == 3
+    with pytest.raises(ValueError, match="can't read someone/else"):
+        pretrained.read_config("someone/else")

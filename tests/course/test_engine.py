@@ -16,7 +16,6 @@ ADD_TO_GRAD = "grad if self.grad is None else self.grad + grad"
 FREE = "if self.saved and not retain_graph:"
 ORDER = "reversed(in_order(self.node, []))"
 SHARE = "result.storage = self.storage"
-SAVE = "if a.requires_grad]"
 NEW_NODE = "self.node = Node(next_nodes, rule, saved)"
 NEXT_NODES = "self.next_nodes = next_nodes"
 CHECK = "storage.version != version for storage, version in self.saved"
@@ -28,7 +27,7 @@ FAULTS = {
     "starts .grad at zero": (1, 1, {"self.grad = None": "self.grad = 0.0"}),
     "needs both inputs to require grad": (1, 3, {"if next_nodes:": "if len(next_nodes) == len(inputs):"}),
     "has the wrong derivative of tanh": (1, 3, {"1 - y * y": "1 - y"}),
-    "swaps a product's derivatives": (1, 4, {"[b for a, b": "[a for a, b"}),
+    "swaps a product's derivatives": (1, 4, {MULTIPLY: MULTIPLY.replace("in xs]", "in xs[::-1]]")}),
     "keeps one path's gradient": (1, 3, {"grads.get(next_node, 0.0) + grad": "grad"}),
     "takes a diamond in the wrong order": (
         1,

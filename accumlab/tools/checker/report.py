@@ -78,7 +78,7 @@ class Report(BaseReport):
         run, ignored, not_checked = self.judgement, self.ignored, self._not_waived
         verify = "`accumlab verify`" if self._way == "command" else "`accumlab.verify()`"
         saw = f"Saw {plural(run.backward_calls, 'backward call')} and {plural(run.steps, 'step')}"
-        saw += f", usually {plural(run.window, 'call')} reaching each step." if run.window else "."
+        saw += f". A step usually used the gradient of {plural(run.window, 'call')}." if run.window else "."
         saw += f" Left out, as asked: what was found or could not be judged of {joined(ignored)}." * bool(ignored)
         if counts := Counter(finding.severity for finding in self.findings):
             return f"{' and '.join(plural(number, severity) for severity, number in counts.items())}. {saw}"

@@ -138,7 +138,7 @@ def _notes(judgement: Judgement, runs: Sequence[Run], changes: Sequence[str]) ->
         origin = "as given" if tolerance.is_given else f"for {tolerance.precision}"
         notes.append(f"Tolerance: a relative error of {tolerance.same:g}, {origin}.")
     if changes and not judgement.has_crashed:
-        notes.append(f"To compare them, verify {'; '.join(changes)}.")
+        notes.append("To make the runs comparable, verify changed them." + "".join(f" It {each}." for each in changes))
     notes += [f"Not seen: {note}." for note in sorted({note for trace in traces for note in trace.notes})]
     if judgement.verdict == "same" and _split(runs[0]) == _split(runs[1]):
         notes.append("Not seen: another split. Both runs split these steps alike; if yours begins later, add steps.")

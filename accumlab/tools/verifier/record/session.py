@@ -41,7 +41,7 @@ class Session:
     """`progress` is called after each optimizer step, and should stop the training once `recorder.is_done`."""
 
     def __init__(self, settings: Settings, progress: Callable[[], None]) -> None:
-        self.trace = Trace(changes={"fixed the random seeds"})
+        self.trace = Trace(changes={"set the random seeds"})
         self._settings = settings
         self._streams = Streams(Dealer(settings), self.trace.changes)
         self._epochs, self._other_noise = Epochs(settings, self.trace), OtherNoise(self._streams)

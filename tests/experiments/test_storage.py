@@ -87,7 +87,7 @@ def test_a_field_that_rows_gain_later_does_not_make_older_files_unreadable(monke
     wider = make_dataclass("Row", [("joules", float | None, None)], bases=(Row,), frozen=True)
     later = make_dataclass("Later", [("rows", tuple[wider, ...])], bases=(Comparison,), frozen=True)
     expected = [{**asdict(row), "joules": None} for row in load(FIXTURES / "sweep.json").rows]
-    monkeypatch.setitem(results.KINDS, "compare", later)
+    monkeypatch.setitem(results.RESULT_CLASSES, "compare", later)
     assert list(map(asdict, load(FIXTURES / "sweep.json").rows)) == expected
 
 

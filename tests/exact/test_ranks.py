@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from accumlab import NotExactError, accumulate
+from tests.exact.conftest import HAS_FSDP2
 from tests.exact.sharing import shard
 from tests.oracle import accelerate_guide, big_batch, cross_entropy, error, labels, mlp, samples, split, untouched
 
@@ -133,7 +134,8 @@ def test_refusals(workers, name):
         if name == "outermost":
             wrapped(window[0][0])
             wrapped = wrapped[0]
-        with pytest.raises(NotExactError, match=name):
+        is_too_old = name in ("exact_batchnorm", "divide_factor", "outermost") and not HAS_FSDP2
+        with pytest.raises(NotExactError, match="use torch 2.13" if is_too_old else name):
             accumulate(wrapped, cross_entropy, window, labels, exact_batchnorm=name == "exact_batchnorm")
         return untouched(model)
 

@@ -110,7 +110,7 @@ def test_fsdp2_in_bfloat16_with_float32_sums(workers, keep_sharded):
     assert 1e-5 < worst(workers, step) < 0.03
 
 
-def test_syncing_once_a_window_trades_memory_for_reductions(workers):
+def test_under_fsdp2_syncing_once_a_window_trades_memory_for_reductions(workers):
     def measure(rank, device):
         model = shard(mlp(nn.Linear(6, 64), *(nn.Linear(64, 64) for _ in range(10)), nn.Linear(64, 6)), device)
         model(samples(1, device=device)[0]).sum().backward()  # FSDP makes its buffers

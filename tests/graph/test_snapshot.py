@@ -233,6 +233,7 @@ print(render_dot(r'digraph { label="\nx"; a [label="\lx"]; a -> b [label = "\rx"
 
 
 def test_a_label_that_starts_with_a_line_break_does_not_crash_graphviz():
+    pytest.importorskip("torchviz")
     dirty = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}  # so that luck can't pass it
     done = subprocess.run([sys.executable, "-c", EMPTY_FIRST_LINES], capture_output=True, env=os.environ | dirty)
     assert (done.returncode, done.stdout.split()) == (0, [b"2", b"3"])

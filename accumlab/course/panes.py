@@ -100,7 +100,7 @@ def arrows(title: str, schemes: Mapping[str, Sequence[torch.Tensor]], right: tor
 
     keys = (*((name, colour, "-") for name, colour in palette.items()), ("big_batch", look.INK, "-"))
     ends = (f"{name} ends {np.linalg.norm(path[-1] - along):.2f} away" for name, path in paths.items())
-    backdrop = Backdrop(title, Scale("along big_batch"), Scale("sideways"), keys)
+    backdrop = Backdrop(title, Scale("along big_batch"), Scale("at right angles to big_batch"), keys)
     return Pane(backdrop, draw, f"Against a right gradient of norm 1, {', '.join(ends)}")
 
 
@@ -187,16 +187,17 @@ def timelines(title: str, ranks: Sequence[Sequence[int]], longest: int) -> Pane:
     'Before the all-reduce, rank 0 works through 30 tokens, rank 1 works through 50 tokens'
     """
     totals = np.array([sum(tokens) for tokens in ranks])
-    rows, gap = np.arange(len(ranks)), 0.008 * longest
+    rows = np.arange(len(ranks))
 
     def draw(axes: Axes) -> None:
         for row, tokens in enumerate(ranks):
             lengths = np.array(tokens)
-            blocks(axes, lengths.cumsum() - lengths, row - 0.3, np.maximum(lengths - gap, gap), 0.6, look.GREEN)
+            shades = [look.GREEN + ("77" if place % 2 else "") for place in range(len(tokens))]
+            blocks(axes, lengths.cumsum() - lengths, row - 0.3, lengths, 0.6, shades)
         blocks(axes, totals, rows - 0.3, totals.max() - totals, 0.6, look.PALE)
-        blocks(axes, totals.max(), -0.4, 4 * gap, len(ranks) - 0.2, look.PURPLE)
+        blocks(axes, totals.max(), -0.4, 0.03 * longest, len(ranks) - 0.2, look.PURPLE)
 
-    keys = (("a micro-batch", look.GREEN, FILL), ("waiting", look.PALE, FILL), ("all-reduce", look.PURPLE, FILL))
+    keys = (("micro-batches", look.GREEN, FILL), ("waiting", look.PALE, FILL), ("all-reduce", look.PURPLE, FILL))
     across, down = Scale("tokens", (0, 1.05 * longest)), Scale("rank", (len(ranks) - 0.5, -0.5), ticks=tuple(rows))
     said = ", ".join(f"rank {rank} works through {total} tokens" for rank, total in enumerate(totals))
     return Pane(Backdrop(title, across, down, keys), draw, f"Before the all-reduce, {said}")

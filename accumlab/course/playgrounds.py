@@ -118,10 +118,12 @@ class Playground(Panel):
         big = self._first_window(task, "big_batch", (batch_size,))
         split = " + ".join(map(str, sizes[:4])) + " + …" * (len(sizes) > 4)
         title = f"{task}, in micro-batches of {split} samples: {', and '.join(findings)}"
-        return _picture(title, windows, big, losses)
+        return _picture(title, windows, big, losses, optimizer.partition(",")[0])
 
 
-def _picture(title: str, windows: dict[str, WindowResult], big: WindowResult, losses: dict[str, list[float]]) -> Drawn:
+def _picture(
+    title: str, windows: dict[str, WindowResult], big: WindowResult, losses: dict[str, list[float]], optimizer: str
+) -> Drawn:
     rows = {name: window.row for name, window in windows.items()}
     shares = next(iter(windows.values())).shares
     weights = {name: row.weights for name, row in rows.items() if row.weights}
@@ -132,13 +134,13 @@ def _picture(title: str, windows: dict[str, WindowResult], big: WindowResult, lo
     top = max(1.25 * limit, *(trace.peak_bytes for trace in traces.values()))
     errors = {name: row.error or 0 for name, row in rows.items()}
     times = {name: 1000 * (row.seconds or 0) for name, row in {**rows, "big_batch": big.row}.items()}
-    start = losses["big_batch"][0]
+    start, steps = losses["big_batch"][0], range(playground_runs.STEPS + 1)
     span = (min(0, *losses["big_batch"]), start + 0.5 * abs(start) or 1)
     return side_by_side(
         title,
         panes.weights("weights on the losses", weights, shares, top=ceiling),
         panes.bars("gradient error", errors, "distance from big_batch", least=1),
-        panes.curves("training", losses, "optimizer step", "loss", x=range(playground_runs.STEPS + 1), ylim=span),
+        panes.curves(f"training with {optimizer}", losses, "optimizer step", "loss", x=steps, ylim=span),
         *(panes.memory(name, trace, top, limit=limit, limit_name="big_batch's peak") for name, trace in traces.items()),
         panes.bars("time for a window", times, "ms"),
     )

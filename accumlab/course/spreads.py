@@ -63,6 +63,6 @@ def cloud(title: str, gradients: Tensor, right: Tensor) -> Pane:
         axes.quiver(0, 0, 1, 0, color=look.INK, width=3, **ARROW)
 
     keys = (("single batches", look.BLUE, FILL), ("the true gradient", look.INK, FILL))
-    scales = Scale("along the true gradient", (-1.5, 3.5)), Scale("sideways", (-3, 3))
+    scales = Scale("along the true gradient", (-1.5, 3.5)), Scale("at right angles", (-3, 3))
     said = f"Against a true gradient of norm 1, a batch's is {np.abs(across).mean():.2g} off to the side"
     return Pane(Backdrop(title, *scales, keys), draw, said)

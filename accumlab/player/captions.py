@@ -55,6 +55,12 @@ def show_saved(saved: Sequence[Saved]) -> str:
     return format_bytes(own_bytes(larger)) if larger else plural(len(own), "scalar")
 
 
+def only_leaf(saved: Sequence[Saved]) -> str:
+    """Return the name of the leaf among saved tensors, or "" unless there is exactly one."""
+    leaves = {tensor.parameter for tensor in saved if tensor.parameter}
+    return leaves.pop() if len(leaves) == 1 else ""
+
+
 def _few(words: Iterable[str]) -> str:
     unique = list(dict.fromkeys(words))
     return joined(unique if len(unique) <= 4 else [*unique[:2], f"{len(unique) - 2:,} more"])
@@ -91,7 +97,7 @@ def _recording(frame: Frame, origins: Mapping[int, NodeOrigin]) -> list[str]:
     saved = [tensor for key in made for tensor in frame.states[key]]
     clause = f"adds {plural(len(made), 'node')}"
     if letters := [letter for key in made if (letter := origins[key].forward)]:
-        clause += f" (forward pass {_few(letters)})"
+        clause += f" for {_numbered('forward pass', letters)}"
     # Building on an earlier iteration is how most graphs come to outlive their step.
     sources = (origins[parent].position for key in made for parent in frame.structure[key].inputs)
     here = frame.position.turns
@@ -99,8 +105,11 @@ def _recording(frame: Frame, origins: Mapping[int, NodeOrigin]) -> list[str]:
     clauses = [clause]
     if carried:
         clauses.append(f"joins {'them' if len(made) > 1 else 'it'} to the graph of iteration {carried[-1][-1][1]}")
-    if own_bytes(saved):
-        clauses.append(f"saves {show_saved(saved)} for backward")
+    kept = [show_saved(saved)] if own_bytes(saved) else []
+    if leaf := only_leaf(saved):
+        kept.append(f"`{leaf}`")
+    if kept:
+        clauses.append(f"saves {joined(kept)} for backward")
     return clauses
 
 
@@ -176,8 +185,8 @@ def _deleted(frame: Frame, earlier: Sequence[Frame]) -> str:
     if not gone:
         return ""
     names = [f"`{name}`" for key, held in earlier[-1].holders.items() if key in gone for name in held]
-    which = f"{_few(names)} held before" if names else "nothing needs now"
-    return f"PyTorch deletes {plural(len(gone), 'node')} that {which}."
+    holder = f"the old value of {_few(names)} kept alive" if names else "nothing needs now"
+    return f"PyTorch deletes {plural(len(gone), 'node')} that {holder}."
 
 
 def _failure(frame: Frame, earlier: Sequence[Frame]) -> str:
@@ -186,7 +195,8 @@ def _failure(frame: Frame, earlier: Sequence[Frame]) -> str:
         return f"This line raises {kind}: {shorten(message, 140)}" if message else f"This line raises {kind}."
     key = frame.fault
     call = frame.effects.backwards[-1].number
-    stops = f"This line raises {kind}. Backward call {call} stops at `{frame.structure[key].op}` (the red box)"
+    stops = f"This line raises {kind}. Backward call {call} stops at `{frame.structure[key].op}`"
+    stops += ', in the box marked "raised here"'
     state = worst_state(frame.states.get(key, ()))
     if state == "freed" and "second time" in message:
         return f"{stops}, because {_freer(key, [*earlier, frame])} had freed its saved tensors."

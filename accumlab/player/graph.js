@@ -74,12 +74,12 @@ function arrow(start, end) {
   return make("path", { d: `M${points[0]} C${points.slice(1).join(" ")} M${barb(0.55)} L${x},${y} L${barb(-0.55)}` });
 }
 
-// A leaf's box gets one edge to each column, or else a model's would hide the rest.
+// A box of many leaves gets one edge to each column, or else they would hide the rest.
 function edgesOf(scene, home) {
   const edges = new Map();
   for (const [from, to, isCarried] of scene.edges) {
     const [source, target] = [home[from], home[to]];
-    const key = `${source.box.span} ${source.cell.row ? target.box.span : target.cell.column}`;
+    const key = `${source.box.span} ${source.cell.leaves > 1 ? target.cell.column : target.box.span}`;
     if (source !== target && !edges.has(key)) {
       edges.set(key, { source, target, isCarried, element: arrow(source, target) });
     }

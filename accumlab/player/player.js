@@ -45,7 +45,7 @@ function errorView() {
 function shareOf(share) {
   const chips = share.forwards.map((letter) => make("span", { class: chipClass(letter) }, letter));
   const name = share.name + (share.stepped ? " stepped" : "");
-  const title = `${name.replace("#", "backward ")}: ${share.amount}`;
+  const title = `${name.replace("call", "backward call")}: ${share.amount}`;
   const amount = make("span", { class: "amount" }, share.amount);
   return make("div", { class: "share", title }, make("span", {}, name), ...chips, amount);
 }
@@ -54,7 +54,7 @@ function gradsView(scene) {
   const stacks = make("div", { class: "stacks" });
   const tallest = Math.max(1, ...scene.frames.flatMap((frame) => frame.stacks.map((stack) => stack.rows.length)));
   stacks.style.setProperty("--tallest", tallest);
-  const label = make("div", { class: "label" }, "What each backward call (#) has added to .grad");
+  const label = make("div", { class: "label" }, "What each backward call added to .grad");
   function show(frame) {
     stacks.replaceChildren(...frame.stacks.map((stack) =>
       make(

@@ -11,7 +11,7 @@ from accumlab._text import format_bytes, plural, shorten, shorten_left
 from accumlab.graph.fold import Box, named, split
 from accumlab.graph.nodes import Saved, own_bytes, worst_state
 from accumlab.memory.trace import MEMORY_KINDS
-from accumlab.player.captions import show_amount, show_saved
+from accumlab.player.captions import only_leaf, show_amount, show_saved
 from accumlab.player.frames import Frame, Grad, Recording, Share, Turns
 from accumlab.player.layout import GridCell, Layout, lay_out
 from accumlab.trace.log import Amount
@@ -19,7 +19,8 @@ from accumlab.trace.log import Amount
 Scene = dict[str, Any]
 WIDTH, HEIGHT = 118, 36  # of a box, in pixels
 ACROSS, DOWN = 140, 57  # from one box to the next
-LETTERS = 16  # that fit in a box
+ACROSS_IF_CARRIED = 180  # leaves room to see the arrow from one iteration to the next
+LETTERS = 18  # that fit in a box
 MOST_STACKS, MOST_ROWS, MOST_LETTERS, MOST_DETAILS = 4, 6, 5, 6  # what fits beside and over the graph
 POINTS_A_FRAME = 8  # of the memory curve
 MOST_TO_OPEN = 20_000  # operations. With more, boxes don't open, because the scene would take tens of megabytes
@@ -29,14 +30,14 @@ LEGEND = {
     "alive": "holds saved tensors",
     "bar": "a longer bar means more saved bytes",
     "empty": "needs no saved tensors",
-    "freed": "still there, but backward has freed its saved tensors",
+    "freed": "backward has freed its saved tensors",
     "changed": "a saved tensor was changed in place",
     "unknown": "its saved tensors can't be seen",
     "gone": "deleted, because nothing refers to it",
-    "walked": "this backward ran it",
-    "carried": "an arrow from an earlier iteration",
+    "walked": "run by this backward call",
+    "carried": "a link from an earlier iteration's graph",
     "tag": "a variable that keeps the graph alive",
-    "chip-0": "A, B, … name the forward passes",
+    "chip-0": "the letters name the forward passes",
 }
 CHIPS = ("#1F4E8C", "#7A4A12", "#14664F", "#8A2F66", "#555200", "#4B3F99")  # for the forward passes' letters, in turn
 # The colours that are the same in a light theme, in a dark one and in a still, by class.
@@ -57,29 +58,32 @@ def scene_of(recording: Recording) -> Scene:
     layout = lay_out(recording)
     numbers = {key: number for number, key in enumerate(layout.home)}
     stacks = _stack_names({grad.name: None for frame in recording.frames for grad in frame.grads})
+    edges = [
+        (numbers[parent], numbers[key], _is_carried(layout, layout.home[parent], cell))
+        for key, cell in layout.home.items()
+        for parent in recording.structure[key].inputs
+    ]
+    across = ACROSS_IF_CARRIED if any(is_carried for _, _, is_carried in edges) else ACROSS
     scene: Scene = {
         "lines": list(recording.source.lines.items()),
-        "grid": {"width": WIDTH, "height": HEIGHT, "across": ACROSS, "down": DOWN},
+        "grid": {"width": WIDTH, "height": HEIGHT, "across": across, "down": DOWN},
         "boxes": [_cell(place, layout, recording, numbers) for place in range(len(layout.cells))],
-        "edges": [
-            [numbers[parent], numbers[key], _is_carried(layout, layout.home[parent], cell)]
-            for key, cell in layout.home.items()
-            for parent in recording.structure[key].inputs
-        ],
+        "edges": edges,
         "frames": [_frame(frame, numbers, stacks) for frame in recording.frames],
         "memory": _memory(recording),
         "note": recording.note,
     }
-    return scene | {"legend": _legend(scene)}
-
-
-def _legend(scene: Scene) -> list[tuple[str, str]]:
     looks = [look for box in scene["boxes"] for look in box["looks"]]
+    return scene | {"legend": legend_of(scene, scene["frames"], looks)}
+
+
+def legend_of(scene: Scene, frames: list[dict[str, Any]], looks: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    """Return the entries of the legend that these frames, and these looks of boxes, need."""
     marks = {
         "bar": any(look["bytes"] for look in looks),
-        "walked": any(frame["walked"] for frame in scene["frames"]),
+        "walked": any(frame["walked"] for frame in frames),
         "carried": any(is_carried for _, _, is_carried in scene["edges"]),
-        "tag": any(frame["holders"] for frame in scene["frames"]),
+        "tag": any(frame["holders"] for frame in frames),
         "chip-0": any(box["forward"] for box in scene["boxes"]),
     }
     shown = {look["state"] for look in looks}
@@ -104,6 +108,7 @@ def _cell(place: int, layout: Layout, recording: Recording, numbers: dict[int, i
     return _box(cell.box, recording, numbers) | {
         "column": cell.column,
         "row": cell.row,
+        "leaves": len({member.name for member in cell.box.members} - {None}),
         "heading": _heading(layout.columns[cell.column]) if is_top else "",
         "forward": next(filter(None, letters), ""),
     }
@@ -127,10 +132,9 @@ def _title(box: Box) -> str:
         times *= not box.name.endswith("]")  # `blocks[0:8] × 4` would read as four copies of those eight
         return shorten_left(box.name, LETTERS - len(times)) + times
     last, count = box.members[-1].op.partition("Backward")[0], len(box.members) // box.repeats
-    if times and count > 1:
-        return f"{count:,} ops{times}"
-    rest = times or f" ({count:,} ops)" * (count > 1)
-    return shorten(last, LETTERS - len(rest)) + rest
+    if count > 1:  # the name of any one of them would mislead
+        return f"{count:,} nodes{times}"
+    return shorten(last, LETTERS - len(times)) + times
 
 
 def _looks(box: Box, recording: Recording) -> list[dict[str, Any]]:
@@ -177,18 +181,15 @@ def _look(alive: dict[int, tuple[Saved, ...]], recording: Recording) -> dict[str
     saved = [tensor for tensors in alive.values() for tensor in tensors]
     state = worst_state(saved) or "empty"
     size = own_bytes(saved)
-    leaves = list(dict.fromkeys(tensor.parameter for tensor in saved if tensor.parameter))
-    if size:
-        what = show_saved(saved)
-    elif len(leaves) == 1:
-        what = leaves[0].rpartition(".")[2]  # `weight`, since the box's title names the layer
-    else:
-        what = plural(len(saved), "tensor")
+    leaf = only_leaf(saved).rpartition(".")[2]  # `weight`, since the box's title names the layer
+    what = show_saved(saved) if size else leaf or plural(len(saved), "tensor")
+    if size and leaf and len(f"saved {what}, {leaf}") <= LETTERS:
+        what += f", {leaf}"
     statuses = {
         "empty": "saved nothing",
         "alive": f"saved {shorten_left(what, 12)}",
         "freed": "tensors FREED",
-        "changed": "CHANGED IN PLACE",
+        "changed": "tensor CHANGED",
         "unknown": "state unknown",
     }
     details = _at_most(map(_detail, sorted(saved, key=lambda tensor: (tensor.state == "alive", -tensor.bytes))))
@@ -257,7 +258,7 @@ def _stack(name: str, grads: Sequence[Grad]) -> dict[str, Any]:
 def _row(shares: Sequence[Share]) -> dict[str, Any]:
     letters = list(dict.fromkeys(letter for share in shares for letter in share.forwards))
     return {
-        "name": f"#{shares[0].backward}" if shares[0].backward else "from elsewhere",
+        "name": f"call {shares[0].backward}" if shares[0].backward else "from elsewhere",
         "forwards": letters if len(letters) <= MOST_LETTERS else [*letters[: MOST_LETTERS - 2], "…", letters[-1]],
         "amount": show_amount(_joined([share.amount for share in shares])),
         "stepped": any(share.is_stepped for share in shares),

@@ -13,12 +13,13 @@ from PIL import Image
 
 from accumlab import _plotting as look
 from accumlab._text import shorten
-from accumlab.player.scene import CHIPS, DOWN, FILLS, HEIGHT, WIDTH, Scene, look_at
+from accumlab.player.scene import CHIPS, DOWN, FILLS, HEIGHT, WIDTH, Scene, legend_of, look_at
 
 PAGE, GRAPH = 840, 560  # widths, in pixels
-ACROSS = 134  # from one box to the next: less than in the live player, so that four columns stay clear of the stacks
-MARGIN, TOP, ROW, CURVE, ARROWHEAD = 12, 22, 19, 46, 6  # pixels
-MOST_ROWS, MOST_STACKS = 9, 2
+LEAST_ACROSS = 134  # from one box to the next: less than in the live player, so that four columns fit
+MARGIN, TOP, ROW, CURVE, ARROWHEAD, RING = 12, 22, 19, 46, 6, 3  # pixels
+MOST_ROWS, MOST_STACKS, LEGEND_COLUMNS = 9, 2, 3
+LEAST_MEMORY = 1000  # bytes. A loop over a few numbers has no memory worth a chart
 # The ink, border and dashes of the states that are not drawn plainly. They follow player.css.
 PLAIN = ("black", look.GREY, "-")
 OUTLINES = {
@@ -73,17 +74,30 @@ def _in_few_colours(png: bytes) -> bytes:
 
 
 def _draw_legend(axes: Axes, scene: Scene, top: float) -> float:
-    x, top = 10.0, top + 4
-    for name, text in [*scene["legend"], *((kind, f"memory: {kind}") for kind in look.MEMORY_COLOURS)]:
-        width = 30 + 6.2 * len(text)
-        if x + width > PAGE:
-            x, top = 10, top + 18
-        fill = {**FILLS, **look.MEMORY_COLOURS}.get(name, "white")
+    """Explain what the key frames show. A box states its size in words, so a still needs no bars."""
+    numbers = key_frames(scene)
+    looks = [found for number in numbers for box in scene["boxes"] if (found := look_at(box, number))]
+    legend = dict(legend_of(scene, [scene["frames"][number] for number in numbers], looks))
+    legend.pop("bar", None)
+    axes.plot([0, PAGE], [top, top], color="#DDDDDD", lw=1)
+    y = top
+    for place, (name, text) in enumerate(legend.items()):
+        row, column = divmod(place, LEGEND_COLUMNS)
+        x, y = 10 + column * PAGE / LEGEND_COLUMNS, top + 14 + ROW * row
+        _draw_key(axes, name, x, y)
+        _text(axes, x + 22, y, text, size=8, color="#555555")
+    return y + 12
+
+
+def _draw_key(axes: Axes, name: str, x: float, y: float) -> None:
+    if name == "chip-0":
+        _chip(axes, x + 7, y, "A")
+    elif name == "carried":
+        _text(axes, x, y, "→", size=13, weight="bold", color=FILLS[name])
+    else:
         _, border, dashes = OUTLINES.get(name, PLAIN)
-        axes.add_patch(Rectangle((x, top), 14, 11, facecolor=fill, edgecolor=border, linestyle=dashes))
-        _text(axes, x + 19, top + 6, text, size=8, color="#555555")
-        x += width
-    return top + 18
+        fill = FILLS.get(name, "white")
+        axes.add_patch(Rectangle((x, y - 6), 14, 11, facecolor=fill, edgecolor=border, linestyle=dashes))
 
 
 def _draw_frame(axes: Axes, scene: Scene, number: int, top: float) -> float:
@@ -99,9 +113,9 @@ def _draw_frame(axes: Axes, scene: Scene, number: int, top: float) -> float:
         top += 17
         _text(axes, 10, top - 3, text, color="#B22400" if frame["error"] else look.INK)
     top += 8
-    side = _draw_heading(axes, "Added to .grad by each backward call (#)", top)
-    side = _draw_heading(axes, "Memory over time", _draw_stacks(axes, frame, side))
-    side = _draw_memory(axes, scene, number, side)
+    side = _draw_stacks(axes, frame, _draw_heading(axes, "What each backward call added to .grad", top))
+    if scene["memory"]["peak"] >= LEAST_MEMORY:
+        side = _draw_memory(axes, scene, number, _draw_heading(axes, "Memory over time, up to this line", side))
     return max(_draw_graph(axes, scene, number, top), side) + 10
 
 
@@ -113,8 +127,10 @@ def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
     looks = {place: found for place, box in enumerate(boxes) if (found := look_at(box, number))}
     cells = np.array([(boxes[place]["column"], boxes[place]["row"]) for place in looks] or [(0, 0)])
     last = cells.max(0) if fault is None else np.array([boxes[fault]["column"], boxes[fault]["row"]])
-    hidden = np.maximum(0, last - (GRAPH // ACROSS - 1, MOST_ROWS - 1))
-    corners = _cells_in_view(boxes, hidden) * (ACROSS, DOWN) + (MARGIN, top + TOP)
+    columns = 1 + max((box["column"] for box in boxes), default=0)
+    across = np.clip((GRAPH - 2 * MARGIN) // columns, LEAST_ACROSS, scene["grid"]["across"])
+    hidden = np.maximum(0, last - (GRAPH // across - 1, MOST_ROWS - 1))
+    corners = _cells_in_view(boxes, hidden) * (across, DOWN) + (MARGIN, top + TOP)
     height = TOP + DOWN * (1 + min(cells[:, 1].max() - hidden[1], MOST_ROWS - 1))
     window = Rectangle((0, top), GRAPH - 14, height, transform=axes.transData)
     for source, target, is_carried in _edges(scene, home):
@@ -125,13 +141,10 @@ def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
             is_top = target == 0 or boxes[target - 1]["column"] != boxes[target]["column"]
             arrow = _arrow(corners[source], corners[target], is_top)
             axes.add_patch(PathPatch(arrow, fill=False, color=colour, lw=width, zorder=2.5)).set_clip_path(window)
-    largest = max([1, *(found["bytes"] for box in boxes for found in box["looks"])])
     for place, found in looks.items():
         x, y = corners[place]
         if 0 <= x <= GRAPH - WIDTH and top <= y <= top + height - HEIGHT:
             _draw_box(axes, boxes[place], found, x, y, top)
-            length = WIDTH * found["bytes"] / largest
-            axes.add_patch(Rectangle((x, y + HEIGHT - 4), length, 4, fc=FILLS["bar"], zorder=2))
             holders = dict.fromkeys(name for node, name in frame["holders"] if home[node] == place)
             _mark_box(axes, x, y, place in walked, place == fault, ", ".join(holders))
     return top + height
@@ -146,11 +159,11 @@ def _cells_in_view(boxes: list[dict[str, Any]], hidden: np.ndarray) -> np.ndarra
 
 
 def _edges(scene: Scene, home: list[int]) -> list[tuple[int, int, bool]]:
-    """Return the edges between boxes. A leaf's box gets one to each column, or a model's would hide the rest."""
+    """Return the edges between boxes. A box of many leaves gets one to each column, or they would hide the rest."""
     edges: dict[object, tuple[int, int, bool]] = {}
     for source, target, is_carried in ((home[a], home[b], is_carried) for a, b, is_carried in scene["edges"]):
         if source != target:
-            end = target if scene["boxes"][source]["row"] else f"column {scene['boxes'][target]['column']}"
+            end = f"column {scene['boxes'][target]['column']}" if scene["boxes"][source]["leaves"] > 1 else target
             edges.setdefault((source, end), (source, target, is_carried))
     return list(edges.values())
 
@@ -163,7 +176,8 @@ def _arrow(start: np.ndarray, end: np.ndarray, ends_at_top: bool) -> Path:
         curve = [(x0, y0), (x0, y1 - 4), (x1, y1 - DOWN + HEIGHT + 4), (x1, y1)]
     else:
         y0, y1 = y0 + HEIGHT / 2, y1 + HEIGHT / 2
-        x0, away = (x0, -MARGIN) if x0 >= x1 else (x0 + WIDTH, ACROSS - WIDTH)
+        x1 -= RING
+        x0, away = (x0, -MARGIN) if x0 >= x1 else (x0 + WIDTH, LEAST_ACROSS - WIDTH)
         curve = [(x0, y0), (x0 + away, y0), (x1 - abs(away), y1), (x1, y1)]
     tip, before = complex(*curve[3]), complex(*curve[2])
     back = ARROWHEAD * (before - tip) / abs(before - tip)
@@ -184,8 +198,8 @@ def _draw_box(axes: Axes, box: dict[str, Any], found: dict[str, Any], x: float, 
 
 def _mark_box(axes: Axes, x: float, y: float, is_walked: bool, is_fault: bool, holders: str) -> None:
     if is_walked:
-        colour = "#D50000" if is_fault else look.BLUE
-        axes.add_patch(Rectangle((x - 3, y - 3), WIDTH + 6, HEIGHT + 6, fill=False, color=colour, lw=2, zorder=2))
+        colour, ring = "#D50000" if is_fault else look.BLUE, (WIDTH + 2 * RING, HEIGHT + 2 * RING)
+        axes.add_patch(Rectangle((x - RING, y - RING), *ring, fill=False, color=colour, lw=2, zorder=2))
     if is_fault or holders:
         text, fill, ink = ("raised here", "#D50000", "white") if is_fault else (holders, FILLS["tag"], "black")
         tag = {"facecolor": fill, "edgecolor": look.GREY, "lw": 0.5, "boxstyle": "round,pad=0.2"}
@@ -198,13 +212,14 @@ def _draw_heading(axes: Axes, text: str, top: float) -> float:
 
 
 def _draw_stacks(axes: Axes, frame: dict[str, Any], top: float) -> float:
-    for stack in sorted(frame["stacks"], key=lambda stack: not stack["rows"])[:MOST_STACKS]:
-        for row in reversed(stack["rows"]):
+    filled = [stack for stack in frame["stacks"] if stack["rows"]]
+    for stack in (filled or frame["stacks"])[:MOST_STACKS]:
+        for row in stack["rows"]:
             axes.add_patch(Rectangle((GRAPH, top), 270, ROW, facecolor=SHARE, edgecolor=look.GREY, lw=0.6))
             _text(axes, GRAPH + 5, top + 10, row["name"] + " stepped" * row["stepped"], size=8)
             _text(axes, GRAPH + 265, top + 10, shorten(row["amount"], 22), ha="right", size=8)
             for place, letter in enumerate(row["forwards"]):
-                _chip(axes, GRAPH + (88 if row["stepped"] else 40) + 19 * place, top + 10, letter)
+                _chip(axes, GRAPH + (104 if row["stepped"] else 54) + 19 * place, top + 10, letter)
             top += ROW
         axes.plot([GRAPH, GRAPH + 270], [top, top], color=look.INK, lw=1.2)
         _text(axes, GRAPH, top + 11, shorten(f"{stack['name']}: {stack['total']}", 40), size=8.5, weight="bold")
@@ -224,9 +239,12 @@ def _draw_memory(axes: Axes, scene: Scene, number: int, top: float) -> float:
         floor = ceiling
     axes.plot([GRAPH, GRAPH + 270], [top + CURVE] * 2, color=look.INK, lw=1.2)
     axes.plot([x[-1]] * 2, [top, top + CURVE], color=look.INK, lw=1)
-    label = f"memory now: {scene['frames'][number]['live']} ({memory['label']})"
+    label = f"now {scene['frames'][number]['live']} (overall {memory['label']})"
     _text(axes, GRAPH, top + CURVE + 11, label, size=8.5, weight="bold")
-    return top + CURVE + 22
+    for place, (kind, colour) in enumerate(reversed(look.MEMORY_COLOURS.items())):
+        axes.add_patch(Rectangle((GRAPH + 95 * place, top + CURVE + 22), 10, 10, color=colour))
+        _text(axes, GRAPH + 95 * place + 15, top + CURVE + 27, kind, size=8, color="#555555")
+    return top + CURVE + 36
 
 
 def _chip(axes: Axes, x: float, y: float, letter: str) -> None:

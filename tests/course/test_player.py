@@ -311,7 +311,7 @@ def test_a_large_model_is_folded_by_module_into_boxes_that_do_not_overlap():
 
     scene = step_through(step, models.Transformer(depth=12)).scene
     assert len({(box["column"], box["row"]) for box in scene["boxes"]}) == len(scene["boxes"]) <= 15
-    blocks = next(box for box in scene["boxes"] if box["title"] == "…blocks × 12")
+    blocks = next(box for box in scene["boxes"] if box["title"] == "model.blocks × 12")
     assert [part["title"] for part in blocks["parts"]] == [f"model.blocks.{number}" for number in range(12)]
     assert [stack["name"] for stack in scene["frames"][-1]["stacks"]] == [
         f"model.{name}.*.grad" for name in ("tokens", "positions", "blocks", "head")

@@ -188,7 +188,7 @@ class Streams:
             dealing = "not dealt" if source.is_programs_own else self.dealer.dealing(source.name)
             numbers, reach = own_rows(dealing, used, source.used[stream] - used)
             self._dealing = self._dealing if dealing == "not dealt" else dealing
-        self.changes.add("drew each sample's random numbers separately, so that both runs can get the same ones")
+        self.changes.add("changed calls such as torch.randn, so that a sample gets the same numbers in both runs")
         draw = self._note(f"{source.name} {stream}", caller, is_lined_up=True)
         draw.reach, draw.is_per_sample, draw.is_dealt = reach, stream.use != "coin", dealing != "not dealt"
         draw.is_in_forward = self._layer() is not None

@@ -16,8 +16,8 @@ ADD_TO_GRAD = "grad if self.grad is None else self.grad + grad"
 FREE = "if self.saved and not retain_graph:"
 ORDER = "reversed(in_order(self.node, []))"
 SHARE = "result.storage = self.storage"
-NEW_NODE = "self.node = Node(next_nodes, rule, saved)"
-NEXT_NODES = "self.next_nodes = next_nodes"
+NEW_NODE = "self.node = Node(input_nodes, rule, saved)"
+NEXT_NODES = "self.input_nodes = input_nodes"
 CHECK = "storage.version != version for storage, version in self.saved"
 GRADS = "grads = {self.node: 1.0}"
 MULTIPLY = "lambda grad, *xs: [grad * x for x in xs], saved)"
@@ -25,27 +25,27 @@ MULTIPLY = "lambda grad, *xs: [grad * x for x in xs], saved)"
 # The first step that must catch it; the lines of the shortest program that shows it; edits to the last solution.
 FAULTS = {
     "starts .grad at zero": (1, 1, {"self.grad = None": "self.grad = 0.0"}),
-    "needs both inputs to require grad": (1, 3, {"if next_nodes:": "if len(next_nodes) == len(inputs):"}),
+    "needs both inputs to require grad": (1, 3, {"if input_nodes:": "if len(input_nodes) == len(inputs):"}),
     "has the wrong derivative of tanh": (1, 3, {"1 - y * y": "1 - y"}),
     "swaps a product's derivatives": (1, 4, {MULTIPLY: MULTIPLY.replace("in xs]", "in xs[::-1]]")}),
-    "keeps one path's gradient": (1, 3, {"grads.get(next_node, 0.0) + grad": "grad"}),
+    "keeps one path's gradient": (1, 3, {"grads.get(input_node, 0.0) + grad": "grad"}),
     "takes a diamond in the wrong order": (
         1,
         4,
         {
             ORDER: "(todo := [self.node])",
-            "results =": "todo += [n for n in dict.fromkeys(node.next_nodes) if n not in todo]; results =",
+            "results =": "todo += [n for n in dict.fromkeys(node.input_nodes) if n not in todo]; results =",
         },
     ),
-    "gives a result a .grad": (1, 3, {GRADS: f"self.node.next_nodes and self.accumulate(1.0); {GRADS}"}),
+    "gives a result a .grad": (1, 3, {GRADS: f"self.node.input_nodes and self.accumulate(1.0); {GRADS}"}),
     "overwrites .grad": (2, 3, {ADD_TO_GRAD: "grad"}),
     "ignores a cleared .grad": (2, 4, {ADD_TO_GRAD: "self.sum = getattr(self, 'sum', 0.0) + grad"}),
     "keeps the nodes' gradients": (2, 4, {GRADS: "grads = vars(self).setdefault('kept', {}); grads[self.node] = 1.0"}),
-    "frees nodes that saved nothing": (2, 4, {FREE: "if self.next_nodes and not retain_graph:"}),
+    "frees nodes that saved nothing": (2, 4, {FREE: "if self.input_nodes and not retain_graph:"}),
     "drops the edges after backward": (
         2,
         4,
-        {"0.0) + grad\n": "0.0) + grad\n            node.next_nodes = node.next_nodes if retain_graph else []\n"},
+        {"0.0) + grad\n": "0.0) + grad\n            node.input_nodes = node.input_nodes if retain_graph else []\n"},
     ),
     "doesn't free": (3, 4, {FREE: "if False:"}),
     "frees only the first node": (3, 5, {"[node], retain_graph)": "[node], retain_graph or node is not self.node)"}),
@@ -187,7 +187,7 @@ class Closures:
 
 def test_right_engines_in_other_styles_pass():
     assert course.grade(STEPS[-1], Closures).status == "passed"
-    other_order = faulty({"in node.next_nodes:": "in node.next_nodes[::-1]:"})
+    other_order = faulty({"in node.input_nodes:": "in node.input_nodes[::-1]:"})
     assert grade_source(STEPS[-1], other_order).status == "passed"
 
 

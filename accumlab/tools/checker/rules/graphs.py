@@ -46,7 +46,10 @@ def graph_leak(log: Log) -> Iterator[Finding]:
         message = f"`{holder.name}` keeps old steps' graphs alive ({growth} a step; {held})"
         if others := [f"`{other.name}`" for other in holders[1:MOST_NAMED]]:
             message += f"; they are also reached from {', '.join(others)}"
-        fix = "store .item() or .detach(), detach state that is carried over, and validate under torch.no_grad()"
+        fix = (
+            "store .item() or .detach() in place of the tensor. If it is a hidden state, detach it after each step. "
+            "If it comes from validation, run that under torch.no_grad()"
+        )
         if most.only_numbers:
             message = f"`{holder.name}` was a tensor with a graph before this run began, so each `+=` extends it"
             fix = f"set `{holder.name}` to a plain 0 before the loop: what is added to it now is already a number"

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+TINY = 1_000_000  # parameters. Old copies of such a model can wait for Python's own garbage collection
+
 
 def silence() -> None:
     """Turn off the frameworks' tips on loaders and loggers, which would bury a lesson's results. Errors still show."""
@@ -40,6 +42,9 @@ def run_trainer(kind: Any, model: Any, device: torch.device, settings: dict[str,
         arguments._n_gpu = min(1, arguments.n_gpu)  # with more, it would multiply the batch by DataParallel
         trainer = kind(model, arguments, **options)
         trainer.remove_callback(transformers.PrinterCallback)
+        if sum(map(torch.numel, model.parameters())) < TINY:
+            # `train` begins with this full collection, which takes longer than training a tiny model.
+            trainer.accelerator.free_memory = lambda *objects: objects
         trainer.train()
     return trainer
 

@@ -15,6 +15,12 @@ import pytest
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
 
+CLOSE = """async () => {
+    const notebook = window.jupyterapp.shell.currentWidget;
+    await notebook.sessionContext.shutdown();
+    notebook.dispose();
+}"""
+
 
 def chromium():
     names = (os.environ.get("ACCUMLAB_CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
@@ -92,8 +98,13 @@ def page_at(address, width=1300, height=1000):
         browser.close()
 
 
+def wait_for(page, condition, **options):
+    """Playwright would ask at every frame, which takes a core from the kernel."""
+    page.wait_for_function(condition, polling=200, **options)
+
+
 def run_all(page):
-    page.wait_for_function(IDLE)
+    wait_for(page, IDLE)
     command(page, "notebook:run-all-cells")
 
 
@@ -115,13 +126,30 @@ def error_from(page, source):
 
 
 @contextmanager
-def notebook_at(server, name, **size):
-    """The notebook, alone in a workspace of its own, with the file browser open. Its kernel ends with the block."""
+def lab_at(server, **size):
+    """JupyterLab in an empty workspace, with the file browser open."""
     address, token = server
-    with page_at(f"{address}lab/workspaces/{uuid.uuid4().hex}/tree/{name}?token={token}", **size) as page:
-        page.wait_for_function(IDLE)
+    with page_at(f"{address}lab/workspaces/{uuid.uuid4().hex}?token={token}", **size) as page:
+        wait_for(page, "window.jupyterapp")
+        page.evaluate("async () => { await window.jupyterapp.restored }")
         yield page
-        page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+
+
+@contextmanager
+def opened(page, name):
+    """Opens a notebook, as a double click does. It closes unsaved as the block ends, and its kernel ends too."""
+    page.evaluate("async path => { await window.jupyterapp.commands.execute('docmanager:open', {path}) }", name)
+    wait_for(page, IDLE)
+    try:
+        yield page
+    finally:
+        page.evaluate(CLOSE)
+
+
+@contextmanager
+def notebook_at(server, name, **size):
+    with lab_at(server, **size) as page, opened(page, name):
+        yield page
 
 
 def drag(page, panel, seconds=1):

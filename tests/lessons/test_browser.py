@@ -8,7 +8,19 @@ import pytest
 from nbformat.v4 import new_code_cell, new_notebook
 
 from accumlab._jupyter import STILL
-from tests.lessons.browser import chromium, command, drag, error_from, jupyterlab, notebook_at, page_at, run_all
+from tests.lessons.browser import (
+    chromium,
+    command,
+    drag,
+    error_from,
+    jupyterlab,
+    lab_at,
+    notebook_at,
+    opened,
+    page_at,
+    run_all,
+    wait_for,
+)
 from tests.lessons.test_notebooks import FOLDER, PLAYGROUND, code, each_notebook, has_panel, has_player
 
 pytestmark = [pytest.mark.slow, pytest.mark.lessons]
@@ -48,11 +60,17 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("lab")
 
 
-@pytest.fixture(scope="module")
-def server(folder):
+@pytest.fixture(scope="class")
+def lab(folder):
+    """One page for several tests, because JupyterLab takes seconds to load."""
     chromium()
-    with jupyterlab(folder) as address_and_token:
-        yield address_and_token
+    with jupyterlab(folder) as server, lab_at(server, width=900) as page:
+        yield page
+
+
+def write_notebook(path, source):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(new_notebook(cells=[new_code_cell(source)], metadata=kernel), path)
 
 
 def stored(path):
@@ -66,7 +84,7 @@ def stored(path):
 
 def expect_stills(page, path):
     pictures, *widgets = stored(path)
-    page.wait_for_function(f"{PICTURES} === {pictures}", timeout=30_000)
+    wait_for(page, f"{PICTURES} === {pictures}", timeout=30_000)
     assert page.locator(".jp-OutputArea-output", has_text="run this cell after those above").count() == sum(widgets)
     assert page.locator(".jupyter-widgets").count() == 0
 
@@ -80,27 +98,63 @@ def expect_every_cell_to_run_again(page, path):
         assert error_from(page, MOVE_ONE) is None, cell.source
 
 
-@each_notebook
-def test_a_lesson_shows_every_picture_in_a_narrow_window_and_its_cells_run_again_in_another_order(server, path):
-    """These are one test because each needs a whole run of the lesson first."""
-    pictures, panels, players, graphs = stored(path)
-    with notebook_at(server, path.name, width=900) as page:
-        assert page.locator("#filebrowser").is_visible()
-        expect_stills(page, path)
-        assert page.evaluate(CUT_OFF) == []
+class TestInANarrowWindow:
+    @each_notebook
+    def test_a_lesson_shows_every_picture_and_its_cells_run_again_in_another_order(self, lab, path):
+        """These are one test because each needs a whole run of the lesson first."""
+        pictures, panels, players, graphs = stored(path)
+        with opened(lab, path.name) as page:
+            assert page.locator("#filebrowser").is_visible()
+            expect_stills(page, path)
+            assert page.evaluate(CUT_OFF) == []
 
-        run_all(page)
-        page.wait_for_function(f"document.querySelectorAll('img.widget-image').length === {panels}")
-        page.wait_for_function(f"document.querySelectorAll('.accumlab-player .caption').length === {players}")
-        page.wait_for_function(f"document.querySelectorAll('.accumlab-graph svg').length === {graphs}")
-        page.wait_for_function(f"{PICTURES} === {pictures - players - graphs}")
-        assert page.locator("[data-mime-type='application/vnd.jupyter.error']").count() == 0
-        for slider in page.locator(".widget-slider .noUi-handle").all():
-            slider.press("End")  # the longest value
-        assert page.evaluate(CUT_OFF) == []
+            run_all(page)
+            wait_for(page, f"document.querySelectorAll('img.widget-image').length === {panels}")
+            wait_for(page, f"document.querySelectorAll('.accumlab-player .caption').length === {players}")
+            wait_for(page, f"document.querySelectorAll('.accumlab-graph svg').length === {graphs}")
+            wait_for(page, f"{PICTURES} === {pictures - players - graphs}")
+            assert page.locator("[data-mime-type='application/vnd.jupyter.error']").count() == 0
+            for slider in page.locator(".widget-slider .noUi-handle").all():
+                slider.press("End")  # the longest value
+            assert page.evaluate(CUT_OFF) == []
 
-        if path != PLAYGROUND:
-            expect_every_cell_to_run_again(page, path)
+            if path != PLAYGROUND:
+                expect_every_cell_to_run_again(page, path)
+
+    def test_pictures_come_while_a_slider_is_still_held_and_the_last_one_matches_it(self, lab, folder):
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        nbformat.write(
+            new_notebook(cells=[new_code_cell(QUICK_PANEL)], metadata=kernel), folder / "lessons" / "b.ipynb"
+        )
+        with opened(lab, "b.ipynb") as page:
+            run_all(page)
+            panel = page.locator(".accumlab-panel")
+            assert drag(page, panel, seconds=5) > 0
+            panel.locator("[role=status]", has_text="The size is 30").wait_for(state="attached")
+
+    def test_a_picture_that_no_longer_matches_its_controls_is_dimmed(self, lab, folder):
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        nbformat.write(
+            new_notebook(cells=[new_code_cell(FAILING_PANEL)], metadata=kernel), folder / "lessons" / "a.ipynb"
+        )
+        with opened(lab, "a.ipynb") as page:
+            run_all(page)
+            slider = page.locator(".widget-slider .noUi-handle")
+            slider.wait_for()
+            assert page.evaluate(OPACITY) == "1"
+
+            slider.press("ArrowRight")
+            page.locator(".widget-html", has_text="ZeroDivisionError").wait_for()
+            wait_for(page, f"{OPACITY} === '0.25'")
+            slider.press("ArrowLeft")
+            wait_for(page, f"{OPACITY} === '1'")
+
+            slider.press("End")
+            slider.press("ArrowLeft")
+            wait_for(page, f"{OPACITY} === '0.25'")
+            command(page, "notebook:interrupt-kernel")
+            page.locator(".widget-html", has_text="Interrupted").wait_for()
+            assert page.evaluate(OPACITY) == "0.25"
 
 
 def test_run_all_move_a_slider_save_and_open_it_again_after_a_restart(tmp_path):
@@ -114,11 +168,11 @@ def test_run_all_move_a_slider_save_and_open_it_again_after_a_restart(tmp_path):
             run_all(page)
             assert page.evaluate("window.jupyterapp.shell.currentWidget.title.label") == path.name
             image = page.locator("img.widget-image")
-            page.wait_for_function("document.querySelector('img.widget-image')?.naturalWidth > 0")
+            wait_for(page, "document.querySelector('img.widget-image')?.naturalWidth > 0")
             command(page, "docmanager:save")  # which must leave the panel on the page alive
             before, source = image.screenshot(), image.get_attribute("src")
             page.locator(".widget-slider .noUi-handle").press("ArrowRight")
-            page.wait_for_function("old => document.querySelector('img.widget-image').src !== old", arg=source)
+            wait_for(page, "old => document.querySelector('img.widget-image').src !== old", arg=source)
             page.locator(".widget-html [role=status]", has_text="Micro-batches of 16").wait_for(state="attached")
             assert image.screenshot() != before
             assert page.locator(".jp-OutputArea-output img[alt*='1/8 of the memory']").count() == 1
@@ -126,36 +180,3 @@ def test_run_all_move_a_slider_save_and_open_it_again_after_a_restart(tmp_path):
     assert (tmp_path / "lessons" / path.name).read_bytes() != path.read_bytes()
     with jupyterlab(tmp_path) as again, notebook_at(again, path.name) as page:
         expect_stills(page, path)
-
-
-def test_pictures_come_while_a_slider_is_still_held_and_the_last_one_matches_it(server, folder):
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(new_notebook(cells=[new_code_cell(QUICK_PANEL)], metadata=kernel), folder / "lessons" / "b.ipynb")
-    with notebook_at(server, "b.ipynb") as page:
-        run_all(page)
-        panel = page.locator(".accumlab-panel")
-        assert drag(page, panel, seconds=5) > 0
-        panel.locator("[role=status]", has_text="The size is 30").wait_for(state="attached")
-
-
-def test_a_picture_that_no_longer_matches_its_controls_is_dimmed(server, folder):
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(new_notebook(cells=[new_code_cell(FAILING_PANEL)], metadata=kernel), folder / "lessons" / "a.ipynb")
-    with notebook_at(server, "a.ipynb") as page:
-        run_all(page)
-        slider = page.locator(".widget-slider .noUi-handle")
-        slider.wait_for()
-        assert page.evaluate(OPACITY) == "1"
-
-        slider.press("ArrowRight")
-        page.locator(".widget-html", has_text="ZeroDivisionError").wait_for()
-        page.wait_for_function(f"{OPACITY} === '0.25'")
-        slider.press("ArrowLeft")
-        page.wait_for_function(f"{OPACITY} === '1'")
-
-        slider.press("End")
-        slider.press("ArrowLeft")
-        page.wait_for_function(f"{OPACITY} === '0.25'")
-        command(page, "notebook:interrupt-kernel")
-        page.locator(".widget-html", has_text="Interrupted").wait_for()
-        assert page.evaluate(OPACITY) == "0.25"

@@ -83,6 +83,7 @@ def test_lab_copies_the_lessons_but_never_over_an_edit(python, tmp_path):
     assert edited.read_text() == "my notes" and deleted.read_bytes() == originals[deleted.name]
 
 
+@pytest.mark.parametrize("python", ["wheel from the sdist"], indirect=True)  # both have the same files, as tested above
 def test_the_copies_open_and_run_on_the_bundled_data(python, tmp_path):
     with jupyterlab(tmp_path, str(python)) as (address, _):
         assert address.startswith("http://127.0.0.1:")

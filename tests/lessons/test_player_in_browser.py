@@ -77,7 +77,7 @@ class TestSavedFile:
             tab.locator(".position").inner_text() == "11 of 13 · iteration 3"
             and tab.locator(".box.walked").count() == 6
         )
-        assert tab.locator(".share").all_text_contents() == ["#1A1", "#2AB3", "#3ABC7"]
+        assert tab.locator(".share").all_text_contents() == ["call 1A1", "call 2AB3", "call 3ABC7"]
         late = float(tab.locator(".cursor").get_attribute("x1"))
         tab.get_by_label("Frame").fill("3")
         assert tab.locator(".share").count() == 0 and float(tab.locator(".cursor").get_attribute("x1")) < late

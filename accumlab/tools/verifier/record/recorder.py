@@ -241,7 +241,7 @@ class RunRecorder:
             trace.needs_a_short_epoch = bool(epoch.left_out) and not is_cheap
             trace.steps_wanted = number if trace.needs_a_short_epoch else max(FIRST_STEPS, epoch.steps + 1)
         if trace.rank == 0:
-            total = f" of {trace.steps_wanted}" if self._settings.steps or number > 2 else ""
+            total = f" of at most {trace.steps_wanted}" if self._settings.steps or number > 2 else ""
             mailbox.post("progress", f"step {number}{total}")
 
     def _in_optimizers(self) -> list[Tensor]:

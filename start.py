@@ -56,7 +56,7 @@ def works(*arguments: str) -> bool:
 def step(what: str, *command: str) -> None:
     say(what)
     if subprocess.run(command, cwd=ROOT, check=False).returncode:
-        sys.exit(f"accumlab: that step failed ({what}). Mend the cause shown above, and run this command again.")
+        sys.exit(f"accumlab: that step failed ({what}). Fix the cause shown above, and run this command again.")
 
 
 def ask_pip_for_torch() -> str:

@@ -33,6 +33,7 @@ def preserved() -> Iterator[Callable[[], None]]:
 
     Yields a function that does so at once. Tensors' values wait in the CPU's memory.
     """
+    gc.unfreeze()  # `get_objects` leaves out what `gc.freeze` has frozen
     with torch.no_grad(), unobserved():
         saved = _Saved(gc.get_objects())
     try:

@@ -24,7 +24,7 @@ def build_site(root: Path, runs: dict[str, Path], work: Path, check_web_links: b
         _sphinx("html", root, runs, draft)
         shutil.copy(draft / "README.html", draft / "index.html")
         if broken := broken_links(draft):
-            raise BookError("mend these links:\n" + "\n".join(broken))
+            raise BookError("fix these links:\n" + "\n".join(broken))
         add_known_errors(draft)
         if check_web_links:
             _sphinx("linkcheck", root, runs, Path(folder) / "links")
@@ -41,4 +41,4 @@ def _sphinx(builder: str, root: Path, runs: dict[str, Path], target: Path) -> No
         app = Sphinx(root, HERE, target, trees, builder, settings, None, sys.stderr, warningiserror=True)
         app.build()
     if app.statuscode:
-        raise BookError("mend what the warnings above point to")
+        raise BookError("fix what the warnings above point to")

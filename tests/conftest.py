@@ -2,11 +2,13 @@ import compileall
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+UNFREEZE = gc.unfreeze
 collect_ignore = ["book"]  # it needs a built book, so it runs only when named: `start.py test tests/book`
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
@@ -38,6 +40,15 @@ def small_heap():
     """`verify` and `compare` look through every object, and need not see what earlier tests have imported."""
     gc.collect()
     gc.freeze()
+    with mock.patch("gc.unfreeze"):  # which they would call
+        yield
+
+
+@pytest.fixture
+def freeze(monkeypatch):
+    """`gc.freeze`, for a test in which the package has to undo it."""
+    monkeypatch.setattr(gc, "unfreeze", UNFREEZE)
+    return gc.freeze
 
 
 def pytest_runtest_setup(item):

@@ -95,6 +95,14 @@ def test_after_verify(beginning, ending, device):
     assert notebook.state()[1] == others
 
 
+def test_after_verify_in_a_program_that_has_frozen_its_objects(freeze, device):
+    notebook = Notebook(device)
+    tensors, _ = notebook.state()
+    freeze()
+    accumlab.verify(lambda: notebook.train(1), lambda: notebook.train(2))
+    torch.testing.assert_close(notebook.state()[0], tensors, rtol=0, atol=0)
+
+
 def test_after_compare_with_a_loss_that_uses_what_is_outside_its_model(device):
     def loss_fn(model, batch):
         return (model(batch) * notebook.temperature - notebook.model.train()(batch)).square().mean()

@@ -18,7 +18,7 @@ CASES = []
 
 
 def advice(kind, words, whole=cross_entropy, sizes=(4, 4, 4), model=mlp):
-    """The decorated function runs one window, with the mistake or, if `mended`, as `words` say."""
+    """The decorated function runs one window, with the mistake or, if `is_fixed`, as `words` say."""
 
     def register(window):
         CASES.append(pytest.param(window, kind, words, whole, sizes, model, id=window.__name__))
@@ -52,9 +52,9 @@ def contrastive(model, batch):
 
 
 @advice("misscaled-loss", "divide each loss once by its own window's length, here 3")
-def undivided(model, window, mended):
+def undivided(model, window, is_fixed):
     for batch in window:
-        (cross_entropy(model, batch) / 3 if mended else cross_entropy(model, batch)).backward()
+        (cross_entropy(model, batch) / 3 if is_fixed else cross_entropy(model, batch)).backward()
 
 
 def smoothed(model, batch):
@@ -62,61 +62,61 @@ def smoothed(model, batch):
 
 
 @advice("misscaled-loss", "divide each loss once by its own window's length, here 3", smoothed)
-def undivided_with_label_smoothing(model, window, mended):
+def undivided_with_label_smoothing(model, window, is_fixed):
     for batch in window:
-        (smoothed(model, batch) / (3 if mended else 1)).backward()
+        (smoothed(model, batch) / (3 if is_fixed else 1)).backward()
 
 
 @advice("misscaled-loss", "If 3 is the window that you want, divide by 3 instead")
-def divided_by_another_number(model, window, mended):
+def divided_by_another_number(model, window, is_fixed):
     for batch in window:
-        (cross_entropy(model, batch) / (3 if mended else 8)).backward()
+        (cross_entropy(model, batch) / (3 if is_fixed else 8)).backward()
 
 
 @advice("misscaled-loss", "divide each loss once", lambda *call: 0.5 * cross_entropy(*call))
-def undivided_with_a_small_constant(model, window, mended):
+def undivided_with_a_small_constant(model, window, is_fixed):
     for batch in window:
         loss = 0.5 * cross_entropy(model, batch)
-        (loss / 3 if mended else loss).backward()
+        (loss / 3 if is_fixed else loss).backward()
 
 
 @advice("misscaled-loss", "divide each loss once", lambda *call: 4 * cross_entropy(*call))
-def undivided_with_a_large_constant(model, window, mended):
+def undivided_with_a_large_constant(model, window, is_fixed):
     for batch in window:
         loss = 4 * cross_entropy(model, batch)
-        (loss / 3 if mended else loss).backward()
+        (loss / 3 if is_fixed else loss).backward()
 
 
 @advice("misscaled-loss", "don't divide by its length, 3, as well", sizes=(2, 7, 3))
-def divided_by_the_total_and_by_n(model, window, mended):
+def divided_by_the_total_and_by_n(model, window, is_fixed):
     for batch in window:
-        (total_loss(model, batch) / 12 / (1 if mended else 3)).backward()
+        (total_loss(model, batch) / 12 / (1 if is_fixed else 3)).backward()
 
 
 @advice("misscaled-loss", "divide that term by the window's length, 3", two_terms)
-def one_term_undivided(model, window, mended):
+def one_term_undivided(model, window, is_fixed):
     for batch in window:
         extra = 0.1 * model(batch[0]).square().mean()
-        (cross_entropy(model, batch) / 3 + (extra / 3 if mended else extra)).backward()
+        (cross_entropy(model, batch) / 3 + (extra / 3 if is_fixed else extra)).backward()
 
 
 @advice("misscaled-loss", "call backward for every micro-batch")
-def backward_in_the_if(model, window, mended):
+def backward_in_the_if(model, window, is_fixed):
     for batch in window:
         loss = cross_entropy(model, batch) / 3
-        if mended or batch is window[-1]:
+        if is_fixed or batch is window[-1]:
             loss.backward()
 
 
 @advice("uneven-weighting", "by its count over the window's total count", sizes=(2, 7, 3))
-def unequal_counts(model, window, mended):
+def unequal_counts(model, window, is_fixed):
     for batch in window:
-        (cross_entropy(model, batch) * (len(batch[1]) / 12 if mended else 1 / 3)).backward()
+        (cross_entropy(model, batch) * (len(batch[1]) / 12 if is_fixed else 1 / 3)).backward()
 
 
 @advice("coupled-split", "accumlab.accumulate_coupled", contrastive, model=Towers)
-def contrast_within_micro_batches(model, window, mended):
-    if mended:
+def contrast_within_micro_batches(model, window, is_fixed):
+    if is_fixed:
         accumlab.accumulate_coupled(model, lambda m, b: m(b[0]), lambda *rows: contrast(*rows, model.scale), window)
         return
     for batch in window:
@@ -124,8 +124,8 @@ def contrast_within_micro_batches(model, window, mended):
 
 
 @advice("batchnorm-split", "exact_batchnorm=True", model=lambda: mlp(nn.BatchNorm1d(6)))
-def batchnorm_within_micro_batches(model, window, mended):
-    if mended:
+def batchnorm_within_micro_batches(model, window, is_fixed):
+    if is_fixed:
         accumlab.accumulate(model, cross_entropy, window, lambda batch: len(batch[1]), exact_batchnorm=True)
         return
     for batch in window:
@@ -133,28 +133,28 @@ def batchnorm_within_micro_batches(model, window, mended):
 
 
 @advice("double-counted", "back-propagate each loss once")
-def running_total(model, window, mended):
+def running_total(model, window, is_fixed):
     total = 0
     for batch in window:
         loss = cross_entropy(model, batch) / 3
         total = total + loss
-        (loss if mended else total).backward(retain_graph=True)
+        (loss if is_fixed else total).backward(retain_graph=True)
 
 
 @advice("lost-grad", "before the window's first backward")
-def cleared_every_time(model, window, mended):
+def cleared_every_time(model, window, is_fixed):
     for batch in window:
-        if batch is window[0] or not mended:
+        if batch is window[0] or not is_fixed:
             model.zero_grad()
         (cross_entropy(model, batch) / 3).backward()
 
 
 @advice("misplaced-clip", "clip once, between the window's last backward and the step")
-def clipped_every_time(model, window, mended):
+def clipped_every_time(model, window, is_fixed):
     for batch in window:
         (cross_entropy(model, batch) / 3).backward()
-        if batch is window[-1] or not mended:
-            clip_grad_norm_(model.parameters(), 1e6 if mended else 0.01)
+        if batch is window[-1] or not is_fixed:
+            clip_grad_norm_(model.parameters(), 1e6 if is_fixed else 0.01)
 
 
 @advice(
@@ -162,20 +162,20 @@ def clipped_every_time(model, window, mended):
     "again for each backward",
     lambda model, batch: (model(batch[0]) * model[0].bias[0].exp()).square().mean(),
 )
-def temperature_made_before_the_loop(model, window, mended):
+def temperature_made_before_the_loop(model, window, is_fixed):
     shared = model[0].bias[0].exp()
     for x, _ in window:
-        temperature = model[0].bias[0].exp() if mended else shared
+        temperature = model[0].bias[0].exp() if is_fixed else shared
         ((model(x) * temperature).square().mean() / 3).backward()
 
 
 @advice("graph-freed", "not a running total")
-def running_total_not_retained(model, window, mended):
+def running_total_not_retained(model, window, is_fixed):
     total = 0
     for batch in window:
         loss = cross_entropy(model, batch)
         total = total + loss
-        ((loss if mended else total) / 3).backward()
+        ((loss if is_fixed else total) / 3).backward()
 
 
 def distance(gradient, right):
@@ -187,13 +187,13 @@ def test_following_the_fix_gives_the_big_batchs_gradient(window, kind, words, wh
     original, batch = make(), samples(sum(sizes))
     whole(reference := copy.deepcopy(original), batch).backward()
 
-    def run(mended):
+    def run(is_fixed):
         model = copy.deepcopy(original)
         optimizer = torch.optim.SGD(model.parameters(), 0.0)
         with suppress(RuntimeError) if kind == "graph-freed" else nullcontext(), accumlab.watch() as report:
             for _ in range(4):
                 optimizer.zero_grad()
-                window(model, split(batch, sizes), mended)
+                window(model, split(batch, sizes), is_fixed)
                 optimizer.step()
         return report, distance(flat_grad(model), flat_grad(reference))
 
@@ -207,12 +207,12 @@ def test_a_generators_graph_is_detached_in_the_critics_loss_and_not_in_its_own()
     (-critic(generator(noise)).mean()).backward(inputs=list(generator.parameters()))
     right = flat_grad(generator)
 
-    def run(mended):
+    def run(is_fixed):
         generator.zero_grad()
         with suppress(RuntimeError), accumlab.watch() as report:
             optimizers = [torch.optim.SGD(part.parameters(), 0.0) for part in (critic, generator)]
             fake = generator(noise)
-            critic(fake.detach() if mended else fake).mean().backward()
+            critic(fake.detach() if is_fixed else fake).mean().backward()
             optimizers[0].step()
             (-critic(fake).mean()).backward()
             optimizers[1].step()
@@ -298,5 +298,5 @@ def test_the_fixes_for_ranks():
         for way, (kind, words) in said.items():
             gradient, _, ((found, fix),) = workers.run(on_a_rank, original, batch, way)[0]
             assert found == kind and words in fix and distance(gradient, flat_grad(reference)) > 0.01
-        for gradient, verdict, _ in workers.run(on_a_rank, original, batch, "mended"):
+        for gradient, verdict, _ in workers.run(on_a_rank, original, batch, "fixed"):
             assert verdict == "clean" and distance(gradient, flat_grad(reference)) < 1e-12

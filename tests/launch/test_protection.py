@@ -105,9 +105,12 @@ def test_a_frameworks_checkpoints(work, library):
     assert contents(work, with_times=True) == before and len(result.kept_from_writing) > 1
 
 
-def test_a_file_that_was_open_before_the_call(work):
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_file_that_was_open_before_the_call(work, is_frozen, freeze):
     with open("log", "w") as log:
         log.write("before, ")
+        if is_frozen:
+            freeze()
         verify_with(lambda: print("during", file=log)).assert_same()
         log.write("after")
     assert Path("log").read_text() == "before, after"

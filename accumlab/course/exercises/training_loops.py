@@ -28,7 +28,7 @@ STEPS, MICRO_BATCH_SIZE = 3, 5
 VERDICTS = {
     "": "same",
     "sums its losses": "different",
-    "decays its rate at each micro-batch": "different",
+    "decays its learning rate at each micro-batch": "different",
     "never steps": "undecided",
 }
 
@@ -132,7 +132,7 @@ def _training(mistake: str, calls: list[tuple[int, int]], size: int, window_leng
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for done, batch in enumerate(zip(x.split(size), y.split(size), strict=True), 1):
         (class_loss(model, batch) / (1 if mistake == "sums its losses" else window_length)).backward()
-        if mistake == "decays its rate at each micro-batch":
+        if mistake == "decays its learning rate at each micro-batch":
             optimizer.param_groups[0]["lr"] *= 0.9
         if done % window_length == 0 and mistake != "never steps":
             optimizer.step()

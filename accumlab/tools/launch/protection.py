@@ -157,6 +157,7 @@ def _files_open_for_writing() -> Iterator[tuple[io.FileIO, list[Any]]]:
     """Yield each file that is open for writing, with the buffered and text streams above it."""
     kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
     streams: dict[Any, list[Any]] = {}
+    gc.unfreeze()  # `get_objects` leaves out what `gc.freeze` has frozen
     objects = gc.get_objects()
     for stream in compress(objects, map(kinds.__contains__, map(type, objects))):
         with suppress(ValueError, OSError, AttributeError, TypeError):  # closed, detached, or without a name

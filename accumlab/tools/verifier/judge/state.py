@@ -76,7 +76,7 @@ class Weights:
                 move = norm(theirs - (pair.reference.before if pair.reference.turn == 0 else 0 * theirs))
                 self._moved_so_far[pair.name] = self._moved_so_far.get(pair.name, 0.0) + move
                 wrong += [] if self._agree(pair, theirs, ours) else [pair]
-        meaning = "With equal gradients and rates, the optimizers must differ in a setting or in their state."
+        meaning = "With equal gradients and learning rates, the optimizers must differ in a setting or in their state."
         return self._difference(step, wrong, "after", meaning)
 
     def _agree(self, pair: Pair, theirs: Sketch, ours: Sketch) -> bool:
@@ -93,7 +93,7 @@ class Weights:
 
 
 def compare_clips(step: int, pairs: Sequence[Pair], tolerance: Tolerance) -> Difference | None:
-    """Compare the clipped gradients, and then the clips, which count even if these gradients are too short for them."""
+    """Compare the clipped gradients, and then the clips, which count even if these gradients are too small for them."""
     if (clipped := measure(pairs, tolerance, {}, "applied")).distance.error > tolerance.different:
         message = "the gradients agree before clipping, and differ after it"
         return measured(Difference("gradient", step, message, "", ORDER, modules_of(clipped.wrong)), clipped.distance)

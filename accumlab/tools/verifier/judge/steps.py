@@ -220,14 +220,14 @@ class StepByStep:
         steps = [pairing.pairs for pairing in self._pairings]
         if factor := gradients.hidden_factor(steps, self._tolerance):
             return (
-                f"the program's own code clips the gradient, and found it {factor:.2f}× as long in the candidate. "
+                f"the program's own code clips the gradient, and its norm was {factor:.2f}× as large in the candidate. "
                 "If that code doesn't also divide, the scale is wrong: verify again with clipping off"
             )
         unalike = [pair for pairs in steps for pair in state.clipped_differently(pairs)]
         sides = [side for pair in unalike for side in (pair.reference, pair.candidate)]
         if unalike and all(are_equal(side.gradient, side.applied) for side in sides):
             return (
-                "only one run clips with torch's functions, and these gradients are too short to show whether the "
+                "only one run clips with torch's functions, and these gradients are too small to show whether the "
                 "other's own code does the same; verify again with a lower limit"
             )
         return state.Untrained(*(ranks[0] for ranks in self._steps[-1])).reason() if steps else ""

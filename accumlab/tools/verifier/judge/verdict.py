@@ -184,8 +184,8 @@ def _why_schedules_are_unknown(reference: Sequence[FutureRates], candidate: Sequ
             if will_change and (not other.is_stepped or (one.rates and not other.rates)):
                 return (
                     f"the learning rates agree so far, but only the {role} steps a scheduler"
-                    f"{' at every step' * other.is_stepped}, which may change its rate later. Give both the same "
-                    "scheduler, or enough --steps to reach that change"
+                    f"{' at every step' * other.is_stepped}, which may change the learning rate later. Give both "
+                    "the same scheduler, or enough --steps to reach that change"
                 )
     return ""
 

@@ -31,6 +31,7 @@ from accumlab.memory.trace import MemoryTrace
 _REBUILDERS = (Tensor.__deepcopy__.__code__, torch.load.__code__, rebuild_tensor.__code__)
 # Under a dispatch mode these don't count as changes, so autograd would miss an optimizer's update of a saved weight.
 _IN_PLACE_ON_A_LIST = re.compile(r"_foreach_\w+_\.")
+_COPIES_ONLY_THE_FORM = re.compile(r"\w+_like\.|new_")  # its shape, dtype or device
 
 
 @contextmanager
@@ -109,10 +110,7 @@ class _Counter(DispatchMode):
         if _IN_PLACE_ON_A_LIST.match(func.__name__):
             increment_version(args[0])
 
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            kind = "activations"
-        else:
-            kind = "gradients" if in_backward() else "other"
+        kind = "activations" if _is_recorded(func, inputs) else "gradients" if in_backward() else "other"
         for storage in self._storages(tensors_in(result)):
             key, size = id(storage), storage.nbytes()
             known = self.storages.get(key)
@@ -164,6 +162,15 @@ class _Counter(DispatchMode):
         with self.lock:
             if known := self.storages.pop(key, None):
                 self.trace._add(known[1], -known[2], known[3])
+
+
+def _is_recorded(func: Any, inputs: list[Tensor]) -> bool:
+    """Return whether an operation belongs to a graph.
+
+    `zeros_like(weight)` doesn't. `empty_like(hidden)` may, because that is how dropout makes the mask that it saves.
+    """
+    tracked = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
+    return any(not (tensor.is_leaf and _COPIES_ONLY_THE_FORM.match(func.__name__)) for tensor in tracked)
 
 
 def _is_rebuilding() -> bool:

@@ -205,3 +205,18 @@ def test_batches_from_a_loaders_worker_count():
     with track_memory() as trace:
         window = list(torch.utils.data.DataLoader(samples, 25, num_workers=1))
     assert trace.live_bytes == sum(batch.nbytes for batch in window)
+
+
+@pytest.mark.parametrize("make", [torch.zeros_like, torch.randn_like, lambda weight: weight.new_ones(100)])
+def test_a_tensor_that_only_has_a_weights_shape_is_no_activation(make):
+    weight = torch.ones(100, requires_grad=True)
+    with track_memory() as trace:
+        made = make(weight)
+    assert (trace.live["activations"], trace.live["other"]) == (0, made.nbytes)
+
+
+def test_dropouts_mask_is_an_activation():
+    hidden = torch.ones(100, requires_grad=True) * 2
+    with track_memory() as trace:
+        dropped = nn.functional.dropout(hidden)
+    assert trace.live["activations"] == trace.live_bytes > dropped.nbytes

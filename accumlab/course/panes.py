@@ -27,6 +27,7 @@ MOST_TICKS = 8  # more numbers than this touch each other on a pane's axis
 # float16 rounds what is below the first to 0, and loses digits up to the second. The third is its largest number.
 _FLOAT16 = np.log2([2.0**-25, torch.finfo(torch.float16).tiny, torch.finfo(torch.float16).max])
 _BAND = "#D9F0FA"
+GREENS = look.GREEN, "#88D2BE"  # for blocks that touch, in turn
 
 
 def bars(title: str, values: Mapping[str, float], xlabel: str, least: float = 0) -> Pane:
@@ -192,7 +193,7 @@ def timelines(title: str, ranks: Sequence[Sequence[int]], longest: int) -> Pane:
     def draw(axes: Axes) -> None:
         for row, tokens in enumerate(ranks):
             lengths = np.array(tokens)
-            shades = [look.GREEN + ("77" if place % 2 else "") for place in range(len(tokens))]
+            shades = [GREENS[place % 2] for place in range(len(tokens))]
             blocks(axes, lengths.cumsum() - lengths, row - 0.3, lengths, 0.6, shades)
         blocks(axes, totals, rows - 0.3, totals.max() - totals, 0.6, look.PALE)
         blocks(axes, totals.max(), -0.4, 0.03 * longest, len(ranks) - 0.2, look.PURPLE)

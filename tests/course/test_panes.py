@@ -82,7 +82,8 @@ def test_spreads_gives_each_micro_batchs_mean():
 
 def test_the_rank_with_fewer_tokens_waits_for_the_all_reduce():
     image = pixels(panes.timelines("ranks", [[10, 20], [50, 40]], longest=120))
-    waiting, working, meeting = (where(image, colour) for colour in (look.PALE, look.GREEN, look.PURPLE))
+    waiting, meeting = where(image, look.PALE), where(image, look.PURPLE)
+    working = np.hstack([where(image, colour) for colour in panes.GREENS])
     assert np.median(waiting[0]) < np.median(working[0]) and abs(meeting[1].min() - working[1].max()) < 10
 
 

@@ -234,7 +234,7 @@ def test_the_program_that_is_shown_runs_and_gives_what_was_expected_on_pytorch()
     assert program in repr(grade) and f">{program}</pre>" in grade._repr_html_()
 
 
-def test_a_crash_shows_the_engines_own_line_and_leaves_the_collector_as_it_was():
+def test_a_crash_shows_the_engines_own_line_and_leaves_the_collector_as_it_was(freeze):
     grade = grade_source(STEPS[0], faulty({"math.tanh": "maths.tanh"}))
     assert "NameError" in grade.got and "this line: result = Value(maths.tanh(self.data))" in grade.got
     assert gc.get_freeze_count() == 0

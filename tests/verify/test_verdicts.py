@@ -76,7 +76,7 @@ def test_a_clip_by_hand_does_not_make_a_wrong_scale_the_same():
     verify(before_step=clip_by_hand).assert_same()
     divides_first = {"factor": 4, "before_step": partial(clip_by_hand, divisor=4)}
     verify(before_step=clip_by_hand, candidate=divides_first).assert_same()
-    assert is_undecided(verify(before_step=clip_by_hand, candidate={"factor": 4}), "4.00× as long")
+    assert is_undecided(verify(before_step=clip_by_hand, candidate={"factor": 4}), "4.00× as large")
 
 
 def mixed(size, dtype, factor=1.0, fused=False, init_scale=2.0**16):

@@ -1,6 +1,7 @@
 import compileall
 import gc
 import os
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +21,8 @@ settings.load_profile("few" if ON_STAND_IN else "quick")
 # The models are tiny, and tests run side by side.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Many tests start Python. Where PYTHONDONTWRITEBYTECODE is set, each would compile the package again.
 compileall.compile_dir(Path(__file__).parents[1] / "accumlab", quiet=1)
 

@@ -101,9 +101,7 @@ def step_to_the_end(player):
     return captions
 
 
-@each_notebook
-def test_every_player_steps_through_its_frames(page, path):
-    notebook = open_lesson(page, path)
+def expect_every_player_to_step_through_its_frames(page, notebook):
     players = page.locator(".accumlab-player").all()
     assert len(players) >= sum(map(has_player, code(notebook)))
     assert len(players) == page.locator(".book-player").count()
@@ -112,12 +110,10 @@ def test_every_player_steps_through_its_frames(page, path):
     assert "This is a still picture" not in page.locator("article").inner_text()
 
 
-@each_notebook
-def test_every_panels_controls_change_its_picture_and_it_says_how(page, path):
-    notebook = open_lesson(page, path)
+def expect_every_panels_controls_to_change_its_picture(page, notebook):
     panels = page.locator(".book-panel").all()
     assert len(panels) == sum(map(has_panel, code(notebook)))
-    assert panels or path.name == PUZZLES.name
+    assert panels or page.url.endswith(f"{PUZZLES.stem}.html")
     for panel in panels:
         expect(panel).to_contain_text("pictures that were drawn when the book was built")
         image = panel.locator("img")
@@ -142,9 +138,7 @@ def test_a_panel_shows_the_picture_that_its_controls_name(page):
     assert panel.locator(".book-value").inner_text() == "8"
 
 
-@each_notebook
-def test_solutions_are_folded_until_clicked(page, path):
-    notebook = open_lesson(page, path)
+def expect_solutions_to_be_folded_until_clicked(page, notebook):
     solutions = page.locator("details", has=page.locator("summary", has_text="Solution")).all()
     assert len(solutions) == len(tagged(notebook, "solution"))
     for solution in solutions:
@@ -153,10 +147,9 @@ def test_solutions_are_folded_until_clicked(page, path):
         expect(solution.locator("pre").first).to_be_visible()
 
 
-@pytest.mark.parametrize("name", ["index.html", *PAGES])
-def test_a_page_fits_a_phone_and_its_pictures_load(page, name):
+def expect_it_to_fit_a_phone_and_its_pictures_to_load(page):
     page.set_viewport_size(PHONE)
-    page.goto(name)
+    assert all(player.bounding_box()["height"] <= PHONE["height"] for player in page.locator(".accumlab-player").all())
     page.evaluate("document.querySelectorAll('article details').forEach(fold => fold.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     assert page.evaluate(CUT_OFF) == []
@@ -164,6 +157,24 @@ def test_a_page_fits_a_phone_and_its_pictures_load(page, name):
         assert player.evaluate("player => player.scrollWidth <= player.clientWidth")
     for image in page.locator("article img:visible").all():
         assert loaded(image) and len(image.get_attribute("alt")) > 20
+
+
+@each_notebook
+def test_a_lessons_page(page, path):
+    """These are one test because loading the page takes longer than any of them."""
+    notebook = open_lesson(page, path)
+    too_wide = "blocks => blocks.filter(block => block.scrollWidth > block.clientWidth).map(block => block.innerText)"
+    assert page.locator("article .highlight pre:visible").evaluate_all(too_wide) == []
+    expect_every_player_to_step_through_its_frames(page, notebook)
+    expect_every_panels_controls_to_change_its_picture(page, notebook)
+    expect_solutions_to_be_folded_until_clicked(page, notebook)
+    expect_it_to_fit_a_phone_and_its_pictures_to_load(page)
+
+
+@pytest.mark.parametrize("name", ["index.html", *(name for name in PAGES if name.startswith("docs/"))])
+def test_a_page_of_the_manual(page, name):
+    page.goto(name)
+    expect_it_to_fit_a_phone_and_its_pictures_to_load(page)
 
 
 @pytest.mark.parametrize("size", [DESK, PHONE], ids=["desk", "phone"])
@@ -223,15 +234,6 @@ def test_an_error_that_is_pasted_whole_leads_to_its_section(page, fail, place):
     expect(page.locator(f"ul.search a[href*='notebooks/{place[:3]}']").first).to_be_visible()
     page.locator(".book-errors a").first.click()
     assert f"notebooks/{place}" in page.url
-
-
-@each_notebook
-def test_visible_code_fits_the_column_and_a_player_fits_a_phone(page, path):
-    open_lesson(page, path)
-    too_wide = "blocks => blocks.filter(block => block.scrollWidth > block.clientWidth).map(block => block.innerText)"
-    assert page.locator("article .highlight pre:visible").evaluate_all(too_wide) == []
-    page.set_viewport_size(PHONE)
-    assert all(player.bounding_box()["height"] <= PHONE["height"] for player in page.locator(".accumlab-player").all())
 
 
 def test_text_players_and_formulas_follow_the_theme(page):

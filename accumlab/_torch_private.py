@@ -23,6 +23,7 @@ from accumlab._patching import replaced
 Node = Any  # torch.autograd.graph.Node doesn't declare what each operation's node adds
 State = Literal["alive", "freed", "changed", "unknown"]
 BatchNorm = _BatchNorm
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # in which a module keeps those attributes
 F = TypeVar("F", bound=Callable[..., Any])
 _STEP = torch.optim.Optimizer.profile_hook_step(len).__code__  # what torch wraps around every optimizer's step
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsFloat
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,6 +17,8 @@ Encode = Callable[[Any, Batch], Tensor | Sequence[Tensor]]  # one row a sample
 TermsFn = Callable[[Any, Batch], Mapping[Any, Any]]  # several means by name: tensors, or numbers to report
 TermsCount = Callable[[Batch], Mapping[Any, SupportsFloat]]
 JointLoss = Callable[..., Tensor]
+
+HALF = {torch.bfloat16: "bfloat16", torch.float16: "float16"}  # the half-precision types, with their names
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:

@@ -28,6 +28,12 @@ def test_no_other_module_uses_a_private_torch_name():
     assert [line for line in lines if pattern.search(line) and "accumlab._version" not in line] == []
 
 
+def test_module_tables():
+    model = nn.Sequential(nn.BatchNorm1d(1, affine=False), nn.Linear(1, 1, bias=False))
+    names = [name for module in model.modules() for table in private.MODULE_TABLES for name in vars(module)[table]]
+    assert {"0", "1", "running_mean", "weight"} <= set(names)
+
+
 def test_dispatch_mode():
     seen = []
 

@@ -34,7 +34,7 @@ class WindowResult:
     trace: MemoryTrace | None
 
 
-def split(batch_size: int, micro_batch_size: int, raggedness: float) -> tuple[int, ...]:
+def ragged_sizes(batch_size: int, micro_batch_size: int, raggedness: float) -> tuple[int, ...]:
     """Return the micro-batches' sizes. Every second one hands a share `raggedness` of itself to the one before it."""
     sizes = [min(micro_batch_size, batch_size - start) for start in range(0, batch_size, micro_batch_size)]
     for place in range(1, len(sizes), 2):

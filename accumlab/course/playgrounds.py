@@ -103,7 +103,7 @@ class Playground(Panel):
         raggedness: float = 0.5,
         optimizer: str = "Adam, lr=0.01",
     ) -> Drawn:
-        sizes = playground_runs.split(batch_size, micro_batch_size, raggedness)
+        sizes = playground_runs.ragged_sizes(batch_size, micro_batch_size, raggedness)
         failures = {name: self._failure(task, name, sizes) for name in (first, second)}
         working = [name for name, failure in failures.items() if not failure]
         windows = {name: self._first_window(task, name, sizes) for name in working}

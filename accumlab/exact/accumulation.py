@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 from accumlab._torch_private import next_sequence_number
 from accumlab._training import Batch, Count, Encode, JointLoss, LossFn, TermsCount, TermsFn
 from accumlab.exact import batchnorm, coupled
-from accumlab.exact.plan import Part, Plan
+from accumlab.exact.plan import Plan, WeightedLosses
 from accumlab.exact.side_effects import SideEffects, weights_and_hooks_checked
 from accumlab.exact.terms import Terms
 from accumlab.trace.events import exact_window
@@ -105,7 +105,7 @@ def _run_plain(plan: Plan, terms: Terms, loss_fn: LossFn) -> None:
     plan.ranks.require_equal_passes(terms.passes)
     graph_sizes: set[int] = set()
 
-    def forward(index: int) -> Part:
+    def forward(index: int) -> WeightedLosses:
         before = next_sequence_number()
         part = terms.part(index, effects.forward(loss_fn, plan.batches[index]), record=True)
         # A graph with as many nodes as an earlier one took the same path, and a tiny model would notice the walk.

@@ -14,7 +14,7 @@ from accumlab._training import Batch, Encode, JointLoss, scalar, uses_batch_stat
 from accumlab.exact.errors import BatchNormWarning, NotExactError
 from accumlab.exact.loss_checks import lengths_in
 from accumlab.exact.plan import Plan, autocast_off
-from accumlab.exact.replay import Replay, close
+from accumlab.exact.replay import Replay, nearly_equal
 from accumlab.exact.side_effects import CallWatcher, weights_and_hooks_checked
 from accumlab.trace.events import exact_window
 
@@ -115,7 +115,7 @@ class _Cache:
 
 
 def _require_one_loss(losses: Sequence[Tensor]) -> None:
-    if all(loss.isfinite() for loss in losses[1:]) and not all(close(losses[0], loss) for loss in losses[1:]):
+    if all(loss.isfinite() for loss in losses[1:]) and not all(nearly_equal(losses[0], loss) for loss in losses[1:]):
         raise NotExactError(
             f"joint_loss gave {', '.join(f'{loss.item():.7g}' for loss in losses)} on the ranks, from the same rows: "
             "it must not depend on the rank. Move dropout into encode, and start its parameters from the same values"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accumlab._nodes import op_of
 from accumlab._torch_private import Node, mean_nll_size, saved_value, tensors_in
-from accumlab._training import Batch
+from accumlab._training import HALF, Batch
 from accumlab.exact.errors import CountWarning
 from accumlab.exact.plan import Plan
 from accumlab.exact.window import identical
@@ -150,7 +150,7 @@ def _as_divisor(scale: Scaling) -> float:
 def _tolerance(term: Reduced) -> float:
     """Return how far a denominator may be from its count. In bfloat16, 257 is 256."""
     numbers = (_own_divisor(term), *(scale.constant for scale in term.scales))
-    halves = [n.dtype for n in numbers if isinstance(n, Tensor) and n.dtype in (torch.bfloat16, torch.float16)]
+    halves = [n.dtype for n in numbers if isinstance(n, Tensor) and n.dtype in HALF]
     return max([SAME_COUNT, *(COUNT_ROUNDINGS * torch.finfo(dtype).eps for dtype in halves)])
 
 

@@ -31,7 +31,7 @@ from accumlab.exact.ranks.ddp import Replicated
 from accumlab.exact.ranks.fsdp import Sharded
 from accumlab.exact.window import as_list
 
-Part = list[tuple[Tensor, float]]  # mean losses, each with its weight in the window
+WeightedLosses = list[tuple[Tensor, float]]  # mean losses, each with its weight in the window
 _WIDE = (torch.float32, torch.float64)
 # These nodes only read the gradient that they get. A sum or a view may hand it on, to become a parameter's `.grad`.
 _ONLY_READ = {"NllLoss", "NllLoss2D", "MseLoss", "Mean", "Div"}
@@ -181,7 +181,7 @@ class Plan:
                     "with the model's over the ranks: put it inside the wrapped model, or freeze it"
                 )
 
-    def backward(self, part: Part) -> None:
+    def backward(self, part: WeightedLosses) -> None:
         """Back-propagate the weighted sum of the losses."""
         loss, weight = part[0]
         is_ordinary = loss.is_cpu and loss.dtype in _WIDE and not has_torch_function_unary(loss)
@@ -202,7 +202,7 @@ class Plan:
             seed = self._seeds[key] = torch.full_like(loss, weight)
         return seed
 
-    def backward_each(self, forward: Callable[[int], Part], indices: Sequence[int]) -> None:
+    def backward_each(self, forward: Callable[[int], WeightedLosses], indices: Sequence[int]) -> None:
         """Back-propagate `forward(index)` for each micro-batch, and average the gradient over the ranks."""
         for index in indices[:-1]:
             if part := forward(index):

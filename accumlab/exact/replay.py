@@ -92,14 +92,14 @@ class Replay:
             self.snapshots[index].restore()
 
     def require_same(self, first: Sequence[Tensor], again: Sequence[Tensor]) -> None:
-        if len(first) != len(again) or not all(map(close, first, again)):
+        if len(first) != len(again) or not all(map(nearly_equal, first, again)):
             raise NotExactError(
                 f"{self.feature} runs each micro-batch again, and got another result: draw random numbers from the "
                 "global generators (not a torch.Generator of your own), and keep no state between calls"
             )
 
 
-def close(a: Tensor, b: Tensor) -> bool:
+def nearly_equal(a: Tensor, b: Tensor) -> bool:
     """Return whether two results are equal but for rounding. Some GPU kernels add in a different order each time."""
     a, b = a.detach(), b.detach()
     if identical(a, b):

@@ -15,7 +15,7 @@ from accumlab._torch_private import BatchNorm, gradient_hooks, is_plain, is_powe
 from accumlab._training import Batch, LossFn, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning
 from accumlab.exact.plan import Plan
-from accumlab.exact.replay import SavedBuffer, close
+from accumlab.exact.replay import SavedBuffer, nearly_equal
 from accumlab.exact.window import identical
 
 HOOK_FACTOR = -1024.0  # a hook that is linear gives this many times as much for this many times the gradient
@@ -163,7 +163,7 @@ def weights_and_hooks_checked(plan: Plan) -> Iterator[None]:
             )
     for weight, hook in replacing.values():
         ones = torch.ones_like(weight)
-        if not close(HOOK_FACTOR * hook(ones.clone()), hook(HOOK_FACTOR * ones)):
+        if not nearly_equal(HOOK_FACTOR * hook(ones.clone()), hook(HOOK_FACTOR * ones)):
             plan.inexact(
                 f"a hook on `{plan.name_of(weight)}` changes each micro-batch's gradient by itself, as "
                 "clipping does, so this is not the big batch's gradient: change .grad after the window instead"

@@ -11,7 +11,7 @@ from torch import Tensor
 from accumlab._training import Batch, describe_value, scalar
 from accumlab.exact.errors import CountWarning
 from accumlab.exact.loss_checks import CouplingCheck, LossReading, judge_count, lengths_in, reductions_of
-from accumlab.exact.plan import Part, Plan, widened
+from accumlab.exact.plan import Plan, WeightedLosses, widened
 
 ONLY = ...  # the key of a loss that is not a dict. It is the same object after a trip to another rank
 
@@ -37,7 +37,7 @@ class Terms:
         self._readings: dict[Any, list[LossReading]] = {key: [] for key in self.totals}
         self._couplings = {key: CouplingCheck() for key in self.totals}
 
-    def part(self, index: int, losses: Any, record: bool = False) -> Part:
+    def part(self, index: int, losses: Any, record: bool = False) -> WeightedLosses:
         """Return what to back-propagate of loss_fn's result. With `record`, it also goes into the window's means."""
         part = []
         for key, loss in self._by_key(losses).items():

@@ -35,14 +35,21 @@ def read_jobs(descriptor: int, jobs: "queue.Queue[bytes]", folder: str) -> None:
     os._exit(0)
 
 
+def loopback_interface() -> str:
+    """Return this system's name for loopback. Without it, gloo listens at an address that other machines can reach."""
+    import psutil
+
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, addresses in interfaces if "127.0.0.1" in (each.address for each in addresses))
+
+
 def main(rank: int, size: int, backend: str, folder: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever C code prints must stay out of the replies
     orders = os.dup(0)
     # Nothing else may touch the pipe. On Windows, loading a DLL would wait for the thread that is reading it.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()
 
     import cloudpickle
     import torch

@@ -44,7 +44,7 @@ def shape_of(tensor: Tensor) -> Shape:
     return (tensor.size(0),) if tensor.is_nested else tuple(tensor.shape)
 
 
-def describe(node: Node, name: str | None = None, module: str | None = None) -> Operation:
+def operation_of(node: Node, name: str | None = None, module: str | None = None) -> Operation:
     """Return what never changes about a node. `name` is used only for a leaf."""
     if is_leaf(node):
         return Operation(mark_of(node).id, "AccumulateGrad", (), name or "leaf", shape_of(node.variable), module)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from accumlab._modules import require_model
 from accumlab._nodes import is_leaf
 from accumlab.graph.nodes import Operation, Snapshot, States
-from accumlab.graph.reading import describe, in_forward_order, mark_of, node_of, read_states, shape_of
+from accumlab.graph.reading import in_forward_order, mark_of, node_of, operation_of, read_states, shape_of
 
 WEIGHT_VIEWS = ("TBackward0", "ToCopyBackward0")  # what Linear and autocast do to a weight before they use it
 
@@ -36,7 +36,7 @@ def snapshot(*tensors: Tensor, model: nn.Module | None = None) -> Snapshot:
     parameters += model.named_parameters() if model is not None else []
     names = {id(parameter): name for name, parameter in parameters}
 
-    operations = [describe(node, names.get(id(leaves.get(node)))) for node in nodes]
+    operations = [operation_of(node, names.get(id(leaves.get(node)))) for node in nodes]
     states = read_states(nodes, parameters)
     modules = _infer_modules(operations, states, model) if model is not None else {}
     structure = {operation.id: replace(operation, module=modules.get(operation.id)) for operation in operations}

@@ -14,7 +14,16 @@ from accumlab._modules import ModuleLog
 from accumlab._nodes import is_leaf
 from accumlab._torch_private import Node, grad_fn, next_sequence_number, not_compiled, sequence_number
 from accumlab.graph.nodes import Operation, Saved, Shape, States, worst_state
-from accumlab.graph.reading import Mark, TooDeep, describe, in_forward_order, mark_of, node_of, read_states, shape_of
+from accumlab.graph.reading import (
+    Mark,
+    TooDeep,
+    in_forward_order,
+    mark_of,
+    node_of,
+    operation_of,
+    read_states,
+    shape_of,
+)
 from accumlab.player.frames import BackwardWalk, Effects, NodeOrigin, Position, Share
 from accumlab.player.leaves import Leaves, numbered
 from accumlab.trace.events import BackwardEnds
@@ -119,10 +128,10 @@ class Graphs:
     def _add(self, node: Node, mark: Mark, effects: Effects) -> None:
         self._marks[mark.id] = mark
         if is_leaf(node):
-            self.structure[mark.id] = describe(node, self._leaves.label_of(node.variable))
+            self.structure[mark.id] = operation_of(node, self._leaves.label_of(node.variable))
             self.origins[mark.id] = NodeOrigin(None, self.frame, 0, None)
             return
-        operation = self.structure[mark.id] = describe(node, module=self._modules.maker_of(node))
+        operation = self.structure[mark.id] = operation_of(node, module=self._modules.maker_of(node))
         position, backwards, in_line = self._positions[bisect_right(self._numbers, sequence_number(node)) - 1]
         letter = None
         if any(self.structure[parent].name for parent in operation.inputs):

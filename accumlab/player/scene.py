@@ -21,7 +21,7 @@ WIDTH, HEIGHT = 118, 36  # of a box, in pixels
 ACROSS, DOWN = 140, 57  # from one box to the next
 ACROSS_IF_CARRIED = 180  # leaves room to see the arrow from one iteration to the next
 LETTERS = 18  # that fit in a box
-MOST_STACKS, MOST_ROWS, MOST_LETTERS, MOST_DETAILS = 4, 6, 5, 6  # what fits beside and over the graph
+MOST_STACKS, MOST_STACK_ROWS, MOST_LETTERS, MOST_DETAILS = 4, 6, 5, 6  # what fits beside and over the graph
 POINTS_A_FRAME = 8  # of the memory curve
 MOST_TO_OPEN = 20_000  # operations. With more, boxes don't open, because the scene would take tens of megabytes
 # By the class that player.css and still.py draw it in. A player shows those that it has.
@@ -244,8 +244,8 @@ def _stack_names(leaves: Iterable[str]) -> dict[str, str]:
 
 def _stack(name: str, grads: Sequence[Grad]) -> dict[str, Any]:
     calls = sorted(set().union(*(map(attrgetter("backward"), grad.shares) for grad in grads)))
-    shown = calls[1 - MOST_ROWS :] if len(calls) > MOST_ROWS else calls
-    latest = [share for grad in grads for share in grad.shares[-MOST_ROWS:]]
+    shown = calls[1 - MOST_STACK_ROWS :] if len(calls) > MOST_STACK_ROWS else calls
+    latest = [share for grad in grads for share in grad.shares[-MOST_STACK_ROWS:]]
     rows = [_row([share for share in latest if share.backward == call]) for call in shown]
     if hidden := len(calls) - len(shown):
         rows.insert(0, {"name": f"{hidden:,} earlier", "forwards": [], "amount": "", "stepped": False})

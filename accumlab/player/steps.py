@@ -47,6 +47,13 @@ def step_through(function: Callable[..., Any], /, *args: Any, frames: int = MOST
     """Call `function(*args, **kwargs)` once, and record a frame after each of its lines, up to `frames`.
 
     If it raises, the error is the last frame, and is not raised again. What it returns is dropped.
+
+    >>> def square(w):
+    ...     loss = w * w
+    ...     loss.backward()
+    >>> steps = course.step_through(square, torch.tensor(3.0, requires_grad=True))
+    >>> steps.frames[-1].caption
+    'Backward call 1 runs 1 node of forward pass A, frees its saved tensors, and adds 6 to `w.grad`.'
     """
     recorder = FrameRecorder(Source.of_function(function), frames)
     try:

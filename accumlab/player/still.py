@@ -18,7 +18,7 @@ from accumlab.player.scene import CHIPS, DOWN, FILLS, HEIGHT, WIDTH, Scene, lege
 PAGE, GRAPH = 840, 560  # widths, in pixels
 LEAST_ACROSS = 134  # from one box to the next: less than in the live player, so that four columns fit
 MARGIN, TOP, ROW, CURVE, ARROWHEAD, RING = 12, 22, 19, 46, 6, 3  # pixels
-MOST_ROWS, MOST_STACKS, LEGEND_COLUMNS = 9, 2, 3
+ROWS_IN_VIEW, STACKS_IN_VIEW, LEGEND_COLUMNS = 9, 2, 3
 LEAST_MEMORY = 1000  # bytes. A loop over a few numbers has no memory worth a chart
 # The ink, border and dashes of the states that are not drawn plainly. They follow player.css.
 PLAIN = ("black", look.GREY, "-")
@@ -129,9 +129,9 @@ def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
     last = cells.max(0) if fault is None else np.array([boxes[fault]["column"], boxes[fault]["row"]])
     columns = 1 + max((box["column"] for box in boxes), default=0)
     across = np.clip((GRAPH - 2 * MARGIN) // columns, LEAST_ACROSS, scene["grid"]["across"])
-    hidden = np.maximum(0, last - (GRAPH // across - 1, MOST_ROWS - 1))
+    hidden = np.maximum(0, last - (GRAPH // across - 1, ROWS_IN_VIEW - 1))
     corners = _cells_in_view(boxes, hidden) * (across, DOWN) + (MARGIN, top + TOP)
-    height = TOP + DOWN * (1 + min(cells[:, 1].max() - hidden[1], MOST_ROWS - 1))
+    height = TOP + DOWN * (1 + min(cells[:, 1].max() - hidden[1], ROWS_IN_VIEW - 1))
     window = Rectangle((0, top), GRAPH - 14, height, transform=axes.transData)
     for source, target, is_carried in _edges(scene, home):
         if source in looks and target in looks and corners[target][0] >= 0:
@@ -213,7 +213,7 @@ def _draw_heading(axes: Axes, text: str, top: float) -> float:
 
 def _draw_stacks(axes: Axes, frame: dict[str, Any], top: float) -> float:
     filled = [stack for stack in frame["stacks"] if stack["rows"]]
-    for stack in (filled or frame["stacks"])[:MOST_STACKS]:
+    for stack in (filled or frame["stacks"])[:STACKS_IN_VIEW]:
         for row in stack["rows"]:
             axes.add_patch(Rectangle((GRAPH, top), 270, ROW, facecolor=SHARE, edgecolor=look.GREY, lw=0.6))
             _text(axes, GRAPH + 5, top + 10, row["name"] + " stepped" * row["stepped"], size=8)

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
+NO_LIMIT = 1e9  # a clip to a limit this high is the usual way to measure the norm, and clips nothing
+
 
 class OptimizerMade(NamedTuple):
     optimizer: "Optimizer"

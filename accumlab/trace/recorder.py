@@ -37,8 +37,6 @@ from accumlab.trace.params import CannotRecord, ParamState, read_grad
 from accumlab.trace.places import NOWHERE, Place, Site, current_site
 from accumlab.trace.probes import LiveBackward, Probe, read_graph
 
-NO_LIMIT = 1e9  # a clip to a limit this high is the usual way to measure the norm, and clips nothing
-
 
 class Recorder:
     """Fills a log, and stops before recording could harm the loop or the log could mislead.
@@ -307,7 +305,7 @@ class Recorder:
         params, limit = self._states_of(event.parameters), float(event.limit)
         for call in {call for param in params for call in param.unstepped}:
             call.read = True  # the norm that it returns can decide whether to step
-        if limit >= NO_LIMIT:
+        if limit >= events.NO_LIMIT:
             self.tracker.accept(params, self._site, Edit(self.log.tick(), self._site))
             return
         clip = Clip(self.log.tick(), self._site, limit, None if event.norm is None else float(event.norm), len(params))

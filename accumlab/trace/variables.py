@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from accumlab._torch_private import MODULE_TABLES
 from accumlab.trace.places import frames, is_users
 
 MOST_OBJECTS = 100_000  # bounds the time of one search
@@ -145,7 +146,7 @@ def _attributes(name: str, value: Any) -> Iterator[Named]:
             except AttributeError:
                 continue
     if issubclass(kind, nn.Module):
-        for store in ("_modules", "_parameters", "_buffers"):
+        for store in MODULE_TABLES:
             attributes.update(attributes.pop(store, {}))
     yield from ((f"{name}.{key}", item) for key, item in attributes.items() if _may_hold_a_tensor(item))
     yield kind.__name__, kind

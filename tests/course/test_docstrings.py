@@ -13,9 +13,8 @@ from accumlab.experiments import data, models, tasks
 
 NAMES = {"accumlab": accumlab, "torch": torch, "course": course, "experiments": experiments}
 NAMES |= {"data": data, "models": models, "tasks": tasks, "frameworks": frameworks}
-PLAYER = {"step_through"}  # the player's tests hold its example
 QUICK = [
-    *(f"course.{name}" for name in course.__all__ if inspect.isfunction(getattr(course, name)) and name not in PLAYER),
+    *(f"course.{name}" for name in course.__all__ if inspect.isfunction(getattr(course, name))),
     *(f"course.panes.{name}" for name in course.panes.__all__),
     *(f"course.spreads.{name}" for name in ("bands", "cloud")),
     *(f"experiments.{name}" for name in experiments.__all__ if inspect.isfunction(getattr(experiments, name))),

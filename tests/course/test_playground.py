@@ -29,7 +29,7 @@ def error(task, scheme, sizes=(4, 4)):
     [((16, 4, 0), (4,) * 4), ((16, 4, 0.5), (6, 2, 6, 2)), ((8, 3, 0.9), (5, 1, 2)), ((8, 64, 0.9), (8,))],
 )
 def test_split(settings, sizes):
-    assert playground_runs.split(*settings) == sizes
+    assert playground_runs.ragged_sizes(*settings) == sizes
 
 
 def test_ragged_micro_batches_get_their_true_weights():

@@ -8,7 +8,13 @@ from torch import Tensor, nn
 
 from accumlab._training import Batch, LossFn
 from accumlab.course.exercises import support
-from accumlab.course.exercises.judging import Target, listed, require_gradient, require_one_graph, require_steps
+from accumlab.course.exercises.judging import (
+    Target,
+    noun_and_numbers,
+    require_gradient,
+    require_one_graph,
+    require_steps,
+)
 from accumlab.course.exercises.observing import AnswerLog, AnswerWindow
 from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.data import IGNORE
@@ -53,7 +59,7 @@ def input_gradients(answer: Any) -> str:
         x = torch.randn(6, dtype=torch.float64, requires_grad=True)
         right = [torch.autograd.grad(model(x).max(), x)[0] for model in models]
         got = _tensors(answer(models, x), length, x.shape)
-        if wrong := [place + 1 for place in range(length) if not support.close(got[place], right[place])]:
+        if wrong := [place + 1 for place in range(length) if not support.matches(got[place], right[place])]:
             raise _wrong_gradients(got, right, wrong)
     return "Each entry is its own model's gradient."
 
@@ -61,10 +67,10 @@ def input_gradients(answer: Any) -> str:
 def _tensors(result: Any, length: int, shape: torch.Size) -> list[Tensor]:
     expected = f"a list of {length} tensors of shape {list(shape)} to be returned"
     if not isinstance(result, list | tuple) or len(result) != length:
-        raise Wrong(expected, support.describe(result))
+        raise Wrong(expected, support.describe_answer(result))
     for place, entry in enumerate(result, 1):
         if not isinstance(entry, Tensor) or entry.shape != shape:
-            raise Wrong(expected, f"a list whose entry {place} is {support.describe(entry)}")
+            raise Wrong(expected, f"a list whose entry {place} is {support.describe_answer(entry)}")
     return [entry.detach() for entry in result]
 
 
@@ -74,9 +80,9 @@ def _wrong_gradients(got: list[Tensor], right: list[Tensor], wrong: list[int]) -
     cause = "Every entry is the same tensor, so a change in place changes them all." if shared else ""
     if not stacked.any():
         return Wrong(expected, "only zeros", cause)
-    if support.close(stacked, torch.stack(right).cumsum(0)):
+    if support.matches(stacked, torch.stack(right).cumsum(0)):
         return Wrong(expected, "g₀, g₀ + g₁, …", "Each entry holds the earlier models' gradients too.")
-    return Wrong(expected, f"other numbers for {listed(wrong, 'model')}", cause)
+    return Wrong(expected, f"other numbers for {noun_and_numbers(wrong, 'model')}", cause)
 
 
 def token_weights(answer: Any) -> str:

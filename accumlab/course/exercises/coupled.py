@@ -111,7 +111,7 @@ def cache(answer: Any) -> str:
         window, expected = seen.rest, f"the big batch's gradient, for micro-batches of sizes {sizes}"
         if not window.gradient.any():
             raise Wrong(expected, "no gradient", why_empty(window))
-        if not support.close(window.gradient, right):
+        if not support.matches(window.gradient, right):
             error = gradient_error(window.gradient, right)
             raise Wrong(expected, f"an error of {error:.2g}", _why_wrong(window, right, len(inputs)))
         require_one_graph(seen, max(sizes))

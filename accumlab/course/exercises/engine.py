@@ -19,7 +19,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from accumlab._text import shorten
-from accumlab.course.exercises.support import TOLERANCE, Check, Wrong, describe
+from accumlab.course.exercises.support import TOLERANCE, Check, Wrong, describe_answer
 
 PROGRAMS = 600  # for each step; the tests' rarest fault shows in several of them
 MOST_LINES = 14  # lines between a program's leaves and its ending: room for two graphs that share a part
@@ -141,7 +141,7 @@ def _mismatch(scope: dict[str, Any], state: LineResult) -> tuple[str, str] | Non
             continue
         are_numbers = right is not None and isinstance(got, (float, int))
         if not are_numbers or not math.isclose(got, right, rel_tol=TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE):
-            return f"{name}.{attribute} is {right}", f"{name}.{attribute} is {describe(got)}"
+            return f"{name}.{attribute} is {right}", f"{name}.{attribute} is {describe_answer(got)}"
     return None
 
 
@@ -222,7 +222,7 @@ def _programs(step: int) -> list[Program]:
 
 def _check(step: int, engine: Any) -> str:
     if not callable(engine):
-        raise Wrong("your class Value", describe(engine))
+        raise Wrong("your class Value", describe_answer(engine))
     programs = [program for number in range(step, 0, -1) for program in _programs(number)]
     try:
         differences = filter(None, (_compare(engine, program, step) for program in programs))

@@ -72,7 +72,7 @@ def _peak(answer: Any, size: int) -> int:
     seen = AnswerLog(model)
     with track_memory() as trace:
         seen.run(answer, model, seen.loss(pixel_loss), images, masks)
-    if not support.close(seen.rest.gradient, right):
+    if not support.matches(seen.rest.gradient, right):
         _explain_gradient(seen, images, right)
     if trace.peak_bytes > BUDGET:
         raise Wrong(f"a peak within {format_bytes(BUDGET)}", format_bytes(trace.peak_bytes), _why_full(seen))
@@ -143,11 +143,13 @@ def truncate(answer: Any) -> str:
 def _require_carried(states: list[tuple[Tensor, Tensor]]) -> None:
     for chunk in range(1, len(states)):
         given, returned = states[chunk][0], states[chunk - 1][1]
-        if support.close(given, returned):
+        if support.matches(given, returned):
             continue
         parts = []
         for name, now, before in zip("hc", given, returned, strict=True):
-            how = "as it was left" if support.close(now, before) else "with other values" if now.any() else "all zeros"
+            how = (
+                "as it was left" if support.matches(now, before) else "with other values" if now.any() else "all zeros"
+            )
             parts.append(f"{name} {how}")
         raise Wrong(f"chunk {chunk + 1} to start from the state (h, c) that chunk {chunk} left", " and ".join(parts))
 

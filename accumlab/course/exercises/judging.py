@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accumlab._text import format_numbers, plural
 from accumlab.course.exercises.observing import AnswerLog, AnswerWindow, LiveGraphs, Pass
-from accumlab.course.exercises.support import TOLERANCE, Wrong, close, mix
+from accumlab.course.exercises.support import TOLERANCE, Wrong, matches, mix
 from accumlab.experiments.gradients import fit_weights, gradient_error
 
 
@@ -38,7 +38,7 @@ class Target:
 
     def fit(self, gradient: Tensor) -> tuple[float, ...] | None:
         found = fit_weights(gradient, self.parts)
-        return found if found and close(mix(self.parts, found), gradient) else None
+        return found if found and matches(mix(self.parts, found), gradient) else None
 
 
 def _has(given: object, key: Tensor) -> bool:
@@ -47,14 +47,14 @@ def _has(given: object, key: Tensor) -> bool:
     return isinstance(given, Tensor) and given.shape == key.shape and bool((given == key).all())
 
 
-def listed(numbers: Sequence[int], noun: str) -> str:
+def noun_and_numbers(numbers: Sequence[int], noun: str) -> str:
     """Return a phrase such as `micro-batch 2`, or `micro-batches 1, 2, 3`."""
     return f"{plural(len(numbers), noun).partition(' ')[2]} {format_numbers(numbers, 12)}"
 
 
 def require_gradient(window: AnswerWindow, target: Target) -> None:
     gradient = window.gradient
-    if close(gradient, target.gradient):
+    if matches(gradient, target.gradient):
         return
     expected = str(target)
     if not gradient.any():
@@ -86,7 +86,7 @@ def why_lost(window: AnswerWindow) -> str:
     clears = [change.after for change in window.changes if change.is_clear and 0 < change.after < window.backwards]
     if not clears:
         return ""
-    return f".grad was cleared after backward {listed(clears, 'pass')} of {window.backwards}."
+    return f".grad was cleared after backward {noun_and_numbers(clears, 'pass')} of {window.backwards}."
 
 
 def _stale(window: AnswerWindow) -> str:
@@ -100,7 +100,7 @@ def _left_out(window: AnswerWindow, target: Target, found: Sequence[float]) -> s
     if not missing:
         return ""
     calls = target.calls(window)
-    names = listed([place + 1 for place in missing], target.noun)
+    names = noun_and_numbers([place + 1 for place in missing], target.noun)
     if any(calls) and not any(calls[place] for place in missing):
         return f"The loss was not computed for {names}{target.where}."
     walked = [call for place in missing for call in calls[place] if call.walks]
@@ -113,7 +113,7 @@ def _left_out(window: AnswerWindow, target: Target, found: Sequence[float]) -> s
 def _repeated(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
     calls = target.calls(window)
     walks = [sum(call.walks for call in own) for own in calls]
-    if max(walks) > 1 and close([sum(call.weight for call in own) for own in calls], found):
+    if max(walks) > 1 and matches([sum(call.weight for call in own) for own in calls], found):
         return f"Backward went through their losses {format_numbers(walks, 12)} times."
     return ""
 
@@ -121,7 +121,7 @@ def _repeated(window: AnswerWindow, target: Target, found: Sequence[float]) -> s
 def _changed(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
     """Name the change to `.grad`, if the losses had got the right weights before it."""
     given = [sum(call.weight for call in own) for own in target.calls(window)]
-    if close(given, target.weights):
+    if matches(given, target.weights):
         return why_altered(window)
     return ""
 
@@ -139,10 +139,10 @@ def why_altered(window: AnswerWindow) -> str:
 def _pattern(found: Sequence[float], right: Sequence[float]) -> str:
     if size := why_scaled(found, right):
         return size
-    if close(found, [found[0]] * len(found)) and not close(right, [right[0]] * len(right)):
+    if matches(found, [found[0]] * len(found)) and not matches(right, [right[0]] * len(right)):
         total = (
             ""
-            if close(sum(found), sum(right))
+            if matches(sum(found), sum(right))
             else f" Their weights also add up to {sum(found):.3g}, not {sum(right):.3g}."
         )
         return f"They all got the same weight, but their counts differ.{total}"
@@ -152,7 +152,7 @@ def _pattern(found: Sequence[float], right: Sequence[float]) -> str:
 def why_scaled(got: Tensor | Sequence[float], right: Tensor | Sequence[float]) -> str:
     """Say how much too large or too small a gradient is, if its direction is right."""
     ratio = float(sum(a * b for a, b in zip(got, right, strict=True)) / sum(b * b for b in right))
-    if ratio <= 0 or not close(got, [ratio * float(value) for value in right]):
+    if ratio <= 0 or not matches(got, [ratio * float(value) for value in right]):
         return ""
     size = f"{ratio:.4g} times too large" if ratio > 1 else f"{1 / ratio:.4g} times too small"
     return f"The direction is right, but the gradient is {size}."
@@ -187,15 +187,15 @@ def require_steps(seen: AnswerLog, wanted: int, given: str) -> None:
 def require_clipped(window: AnswerWindow, target: Target, max_norm: float) -> None:
     """Require the target, clipped to a `max_norm` below its norm. Check its scale first, with no clip to hide it."""
     gradient, whole = window.gradient, target.gradient
-    if close(gradient, whole * max_norm / whole.norm(), 1e-4):  # clipping adds 1e-6 to the norm
+    if matches(gradient, whole * max_norm / whole.norm(), 1e-4):  # clipping adds 1e-6 to the norm
         return
     expected = f"the big batch's gradient, cut from a norm of {whole.norm():.3g} to {max_norm:g}{target.where}"
     got = f"a norm of {gradient.norm():.3g}"
-    if close(gradient, whole):
+    if matches(gradient, whole):
         raise Wrong(expected, got, "That is the big batch's gradient, unclipped.")
-    if close(gradient, whole.clamp(-max_norm, max_norm)):
+    if matches(gradient, whole.clamp(-max_norm, max_norm)):
         raise Wrong(expected, got, f"Each number in it was limited to ±{max_norm:g}, where the limit is on its norm.")
-    if close(gradient, whole * gradient.norm() / whole.norm()):
+    if matches(gradient, whole * gradient.norm() / whole.norm()):
         raise Wrong(expected, f"the right direction, with {got}")
     inside = any(0 < change.after < window.backwards for change in window.changes)
     raise Wrong(expected, f"another direction, with {got}", why_altered(window) if inside else _stale(window))

@@ -106,9 +106,9 @@ def z_loss(answer: Any) -> str:
 
 def _require_gradient(loss: Any, right: Tensor, logits: Tensor) -> None:
     if not getattr(loss, "requires_grad", False):
-        raise Wrong("a loss that backward can go through", f"{support.describe(loss)}, with no graph")
+        raise Wrong("a loss that backward can go through", f"{support.describe_answer(loss)}, with no graph")
     got, expected = (torch.autograd.grad(value, logits)[0] for value in (loss, right))
-    if not support.close(got, expected):
+    if not support.matches(got, expected):
         raise Wrong("the gradient of that same value", f"one that is {gradient_error(got, expected):.2g} off")
 
 
@@ -123,12 +123,12 @@ def advantages(answer: Any) -> str:
         right = _centred(rewards, groups)
         result = answer([(own_rewards.clone(), own_groups.clone()) for own_rewards, own_groups in window])
         if not isinstance(result, list | tuple) or len(result) != len(window):
-            raise Wrong(f"a list of {len(window)} tensors, one for each micro-batch", support.describe(result))
+            raise Wrong(f"a list of {len(window)} tensors, one for each micro-batch", support.describe_answer(result))
         parts = [torch.as_tensor(part, dtype=torch.float64).flatten() for part in result]
         if list(map(len, parts)) != list(map(len, layout)):
             raise Wrong(f"tensors of lengths {list(map(len, layout))}", f"lengths {list(map(len, parts))}")
         got = torch.cat(parts)
-        if not support.close(got, right):
+        if not support.matches(got, right):
             known = [
                 (torch.cat([_centred(*batch) for batch in window]), "Each group's mean came from one micro-batch."),
                 (torch.cat([own - own.mean() for own, _ in window]), "That subtracts each micro-batch's mean."),
@@ -163,7 +163,7 @@ def two_counts(answer: Any) -> str:
         expected = f"the big batch's gradient, for answers of lengths {lengths}"
         if not end.gradient.any():
             raise Wrong(expected, "no gradient", why_empty(end))
-        if not support.close(end.gradient, right):
+        if not support.matches(end.gradient, right):
             ways = {"equally": support.shares([1] * len(window)), "by answers": by_answers, "by tokens": by_tokens}
             cause = "The policy losses were weighted {}, and the KL terms {}."
             known = [

@@ -35,7 +35,7 @@ def signal_and_noise(answer: Any) -> str:
 def _pair(returned: Any) -> list[float]:
     is_pair = isinstance(returned, list | tuple) and len(returned) == 2 or getattr(returned, "shape", ()) == (2,)
     if not is_pair:
-        raise Wrong("two numbers to be returned: the signal and the noise", support.describe(returned))
+        raise Wrong("two numbers to be returned: the signal and the noise", support.describe_answer(returned))
     return [support.as_number(part) for part in returned]
 
 

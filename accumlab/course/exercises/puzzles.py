@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from accumlab import _device
 from accumlab._text import format_bytes, plural
 from accumlab._training import Batch, LossFn
-from accumlab.course.exercises.support import Check, Wrong, as_number, close, describe
+from accumlab.course.exercises.support import Check, Wrong, as_number, describe_answer, matches
 from accumlab.experiments import data
 from accumlab.experiments.gradients import gradient_error
 from accumlab.experiments.tasks import class_loss
@@ -153,7 +153,7 @@ def _require_changes(changes: list[Tensor], right_changes: list[Tensor]) -> None
     if len(changes) - 1 != steps:
         raise Wrong(plural(steps, "optimizer step"), len(changes) - 1)
     for step, (change, right) in enumerate(zip(changes, right_changes, strict=True), 1):
-        if not close(change, right, STEPS_TOLERANCE):
+        if not matches(change, right, STEPS_TOLERANCE):
             when = f"after step {step}" if step <= steps else "when the loop ends"
             error = f"{100 * gradient_error(change, right):.4g}%"
             raise Wrong(f"the big batch's model {when}", f"a model whose change since the start is off by {error}")
@@ -161,9 +161,11 @@ def _require_changes(changes: list[Tensor], right_changes: list[Tensor]) -> None
 
 def _require_history(returned: Any, history: list[float]) -> None:
     if not isinstance(returned, list | tuple) or len(returned) != len(history):
-        raise Wrong(f"a list of {len(history)} losses to be returned", f"{describe(returned)}, with the right weights")
+        raise Wrong(
+            f"a list of {len(history)} losses to be returned", f"{describe_answer(returned)}, with the right weights"
+        )
     for step, (loss, right) in enumerate(zip(map(as_number, returned), history, strict=True), 1):
-        if not close(loss, right, STEPS_TOLERANCE):
+        if not matches(loss, right, STEPS_TOLERANCE):
             raise Wrong(f"a logged loss of {right:.6g} at step {step}", f"{loss:.6g}, with the right weights")
 
 

@@ -9,13 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accumlab._text import format_numbers, plural
 from accumlab._torch_private import DispatchMode
-from accumlab.course.exercises.judging import Target, listed, require_gradient, why_alive, why_empty, why_lost
+from accumlab.course.exercises.judging import Target, noun_and_numbers, require_gradient, why_alive, why_empty, why_lost
 from accumlab.course.exercises.observing import AnswerLog, AnswerWindow, LiveGraphs
-from accumlab.course.exercises.support import Check, Wrong, batches, classifier, close, own_gradients, require_number
+from accumlab.course.exercises.support import Check, Wrong, batches, classifier, matches, own_gradients, require_number
 from accumlab.experiments import Workers
 from accumlab.experiments.tasks import class_loss
 
-MICRO_BATCH_SIZE = 5  # of a micro-batch
+MICRO_BATCH_SIZE = 5
 TIMEOUT = 60  # seconds for an answer that takes milliseconds. The ranks' start and other programs' work don't count
 
 
@@ -99,7 +99,7 @@ def _require_one_exchange(first: _Rank, second: _Rank, length: int) -> None:
         raise Wrong("the big batch's gradient", "no gradient", first.why_empty)
     if len(first.reduces) != 1:
         raise Wrong(expected, len(first.reduces), _why_exchanged(first))
-    if not close(first.gradient, second.gradient):
+    if not matches(first.gradient, second.gradient):
         early = first.reduces[0] < first.forwards
         cause = f"The all-reduce came after forward pass {first.reduces[0]} of {first.forwards}." if early else ""
         raise Wrong("the same gradient on both ranks", "a different one on each", cause)
@@ -116,7 +116,7 @@ def _why_exchanged(rank: _Rank) -> str:
         return "Every forward pass ran inside no_sync, and that is when DDP decides whether to exchange."
     if rank.synced and rank.synced == rank.reduces:
         return (
-            f"Of {rank.forwards} forward passes, {listed(rank.synced, 'number')} ran outside no_sync. "
+            f"Of {rank.forwards} forward passes, {noun_and_numbers(rank.synced, 'number')} ran outside no_sync. "
             "DDP exchanges in the backward that follows each such pass."
         )
     return f"They came after forward passes {format_numbers(rank.reduces)}." if rank.reduces else ""

@@ -51,17 +51,17 @@ def mix(parts: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     return torch.stack(list(parts), 1) @ torch.tensor(weights, dtype=torch.float64)
 
 
-def close(got: Any, expected: Any, tolerance: float = TOLERANCE) -> bool:
+def matches(got: Any, expected: Any, tolerance: float = TOLERANCE) -> bool:
     got, expected = (torch.as_tensor(value, dtype=torch.float64) for value in (got, expected))
     return got.numel() == expected.numel() and gradient_error(got, expected) < tolerance
 
 
 def cause_of(got: Any, known: Iterable[tuple[Any, str]]) -> str:
     """`known` pairs wrong results with their causes. Return the cause of the first that equals `got`, or ""."""
-    return next((cause for result, cause in known if close(got, result)), "")
+    return next((cause for result, cause in known if matches(got, result)), "")
 
 
-def describe(value: Any) -> str:
+def describe_answer(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
     if isinstance(value, list | tuple):
@@ -78,13 +78,13 @@ def as_number(value: Any) -> float:
             return float(value)
     except (TypeError, ValueError):
         pass
-    raise Wrong("one number to be returned", describe(value))
+    raise Wrong("one number to be returned", describe_answer(value))
 
 
 def require_number(got: Any, right: Any, given: str, known: Sequence[tuple[Any, str]] = ()) -> None:
     """Require the `right` number for the inputs `given`. `known` pairs wrong results with their causes."""
     value = as_number(got)
-    if not close(value, right):
+    if not matches(value, right):
         raise Wrong(f"{float(right):.6g} for {given}", f"{value:.6g}", cause_of(value, known))
 
 
@@ -95,7 +95,7 @@ def number(right: float, praise: str, known: Mapping[float, str]) -> Check:
         try:
             value = float(answer)
         except (TypeError, ValueError, RuntimeError):
-            raise Wrong("a plain number", describe(answer)) from None
+            raise Wrong("a plain number", describe_answer(answer)) from None
         if math.isclose(value, right, rel_tol=TOLERANCE):
             return praise
         cause = next((text for other, text in known.items() if math.isclose(value, other, rel_tol=TOLERANCE)), "")

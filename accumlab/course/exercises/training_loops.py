@@ -72,10 +72,10 @@ def _require_unclipped(run: _ScaledRun) -> None:
         raise Wrong(f"the window's own scale, {SCALE:g}, at the step", got, "The scaler was updated before the step.")
     (step,), right = run.seen.steps, run.target.gradient
     expected, got = f"a gradient of norm {right.norm():.3g}", f"a norm of {step.gradient.norm():.3g}"
-    if support.close(step.gradient, right * SCALE):
+    if support.matches(step.gradient, right * SCALE):
         raise Wrong(expected, got, f"The step used gradients that were still scaled by {SCALE:g}.")
     given = [sum(call.weight for call in calls) for calls in run.target.calls(step)]
-    if support.close(given, run.target.weights) and support.close(step.gradient, right / SCALE):
+    if support.matches(given, run.target.weights) and support.matches(step.gradient, right / SCALE):
         raise Wrong(expected, got, f"The losses were not scaled, but the gradient was divided by the scale, {SCALE:g}.")
     judging.require_gradient(step, run.target)
     _require_ready(run, 2 * SCALE, "")
@@ -84,7 +84,7 @@ def _require_unclipped(run: _ScaledRun) -> None:
 def _require_clipped(run: _ScaledRun, max_norm: float) -> None:
     judging.require_steps(run.seen, 1, "one window")
     (step,), whole = run.seen.steps, run.target.gradient
-    if support.close(step.gradient, whole / whole.norm() * max_norm / SCALE, CLIP_TOLERANCE):
+    if support.matches(step.gradient, whole / whole.norm() * max_norm / SCALE, CLIP_TOLERANCE):
         cause = f"That is max_norm over the scale, {SCALE:g}: the gradient was clipped while still scaled."
         raise Wrong(f"a gradient of norm {max_norm:g}", f"a norm of {step.gradient.norm():.3g}", cause)
     judging.require_clipped(step, run.target, max_norm)
@@ -93,7 +93,7 @@ def _require_clipped(run: _ScaledRun, max_norm: float) -> None:
 def _require_no_other_limit(run: _ScaledRun) -> None:
     judging.require_steps(run.seen, 1, "one window")
     gradient, whole = run.seen.steps[0].gradient, run.target.gradient
-    if not support.close(gradient, whole):
+    if not support.matches(gradient, whole):
         expected = f"a gradient of norm {whole.norm():.3g}, left as it is with max_norm={NO_CLIP:g}"
         raise Wrong(expected, f"a norm of {gradient.norm():.3g}")
 
@@ -121,7 +121,9 @@ def measure(answer: Any) -> str:
             raise Wrong("calls of train(32, 1) and train(8, 4)", made or "no call")
         if got is not (verdict == "same"):
             which = f"a training that {mistake}" if mistake else "a right training"
-            raise Wrong(f"{verdict == 'same'} for {which}", support.describe(got), f'Its verdict is "{verdict}".')
+            raise Wrong(
+                f"{verdict == 'same'} for {which}", support.describe_answer(got), f'Its verdict is "{verdict}".'
+            )
     return "It passes a right loop, and fails a wrong scale, a wrong schedule, and a run with nothing to compare."
 
 
@@ -147,7 +149,7 @@ def name_the_kind(answer: Any) -> str:
     }
     kind = str(answer).strip().lower().replace("_", "-").replace(" ", "-")
     if kind not in KINDS:
-        raise Wrong("one of the kinds in the table, as a string", support.describe(answer))
+        raise Wrong("one of the kinds in the table, as a string", support.describe_answer(answer))
     if kind != "lost-grad":
         raise Wrong("another kind", kind, known.get(kind, ""))
     return "The clear comes after the window's first backward, so a quarter of the data is never stepped."
@@ -179,7 +181,7 @@ def _train_with_clip(answer: Any, length: int, steepness: float) -> None:
 def _require_history(history: Any, losses: list[float], length: int) -> None:
     expected = f"a history of the {len(losses)} micro-batches' losses to be returned, with no graph"
     if not hasattr(history, "__len__") or len(history) != len(losses):
-        raise Wrong(expected, support.describe(history))
+        raise Wrong(expected, support.describe_answer(history))
     for entry in history:
         if isinstance(entry, Tensor) and entry.requires_grad:
             raise Wrong(expected, "tensors with a grad_fn", "Each entry keeps its micro-batch's graph.")
@@ -187,7 +189,7 @@ def _require_history(history: Any, losses: list[float], length: int) -> None:
             raise Wrong(expected, f"entries of type {type(entry).__name__}")
     got = [float(entry) for entry in history]
     # The loss may be logged before or after its division.
-    if not support.close(got, losses) and not support.close([length * value for value in got], losses):
+    if not support.matches(got, losses) and not support.matches([length * value for value in got], losses):
         raise Wrong(f"the history {format_numbers(losses, 4)}", format_numbers(got, 4))
 
 
@@ -214,7 +216,7 @@ def resume(answer: Any) -> str:
             place = answer(steps, micro_batches, length)
             if not isinstance(place, tuple | list) or len(place) != 2:
                 expected = "two numbers to be returned, the epoch and the micro-batches to skip"
-                raise Wrong(expected, support.describe(place))
+                raise Wrong(expected, support.describe_answer(place))
             got = tuple(map(support.as_number, place))
             # To skip all of the epoch before is to start at this one's beginning.
             if got != right and not (steps and right[1] == 0 and got == (right[0] - 1, micro_batches)):
@@ -250,9 +252,9 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
     steps = len(seen.steps)
     if scheduler.last_epoch != steps:
         raise Wrong(f"{steps} scheduler steps, one for each optimizer step", scheduler.last_epoch)
-    if not support.close(parameters_to_vector(model.parameters()), parameters_to_vector(twin.parameters())):
+    if not support.matches(parameters_to_vector(model.parameters()), parameters_to_vector(twin.parameters())):
         raise Wrong("the big batch's final parameters", "other parameters, though each step's gradient was right")
-    if not support.close(parameters_to_vector(ema.parameters()), parameters_to_vector(right_ema.parameters())):
+    if not support.matches(parameters_to_vector(ema.parameters()), parameters_to_vector(right_ema.parameters())):
         updates = int(ema.n_averaged)
         cause = f"It was updated {updates} times in {steps} steps." if updates != steps else ""
         raise Wrong("the average of the parameters as they were after each step", "another average", cause)

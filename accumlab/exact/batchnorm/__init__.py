@@ -23,9 +23,9 @@ from accumlab._training import LossFn, uses_batch_statistics
 from accumlab.exact.batchnorm.forward import ForwardTrace, KeptLayer, KeptLayerCheck, StopPass, bypassed, calls_differ
 from accumlab.exact.batchnorm.sites import BatchNormSite, Call, Correction, inside_checkpoint, statistics
 from accumlab.exact.errors import NotExactError
-from accumlab.exact.plan import Part, Plan, autocast_off, weighted_sum
+from accumlab.exact.plan import Plan, WeightedLosses, autocast_off, weighted_sum
 from accumlab.exact.ranks.fsdp import Sharded
-from accumlab.exact.replay import Replay, close
+from accumlab.exact.replay import Replay, nearly_equal
 from accumlab.exact.terms import Terms
 from accumlab.trace.events import exact_window
 
@@ -142,7 +142,7 @@ class _Passes:
         self.replay.require_same([*found, *losses], [*found_again, *losses_again])
         if start := trace.start(len(trace.sites)):
             resumed = [*self.probed, *self._run_probe_batch(start)[1]]
-            if not all(map(close, [*found[1:], *losses], resumed)):
+            if not all(map(nearly_equal, [*found[1:], *losses], resumed)):
                 raise bypassed("one of those layers")
 
     def _run_probe_batch(self, start: KeptLayer | None) -> tuple[list[Tensor], list[Tensor]]:
@@ -203,9 +203,9 @@ class _Passes:
             following.keep_gradient(index, gradients[2])
         return gradients[:2]
 
-    def objective(self, index: int) -> Part:
+    def objective(self, index: int) -> WeightedLosses:
         """Return the micro-batch's part of the loss, and the corrections. Without labels it has only those."""
-        zeros: Part = []
+        zeros: WeightedLosses = []
 
         def visit(site: BatchNormSite, x: Tensor, call: Call) -> Tensor:
             if site.correction and x.requires_grad and torch.is_grad_enabled():

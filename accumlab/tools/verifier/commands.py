@@ -15,7 +15,7 @@ from accumlab._patching import wrapped
 from accumlab.tools.launch import child, program
 from accumlab.tools.launch.command import for_the_shell
 from accumlab.tools.launch.mailbox import Mailbox
-from accumlab.tools.verifier.experiment import compare
+from accumlab.tools.verifier.experiment import compare_runs
 from accumlab.tools.verifier.report import VerifyResult
 from accumlab.tools.verifier.runs import SEED, Run, RunStep, Settings, Trace
 
@@ -66,7 +66,7 @@ def verify_commands(
             crash = "trained in a second process that is not a rank beside the first; verify one training at a time"
         return Run(settings, command, list(by_rank.values()), crash, ending.output, ending.kept_from_writing)
 
-    return compare(run, candidate, steps, tolerance, ignore)
+    return compare_runs(run, candidate, steps, tolerance, ignore)
 
 
 def _describe(settings: Settings) -> str:

@@ -12,7 +12,7 @@ from accumlab.tools.verifier.report import VerifyResult
 from accumlab.tools.verifier.runs import FIRST_STEPS, Run, Settings
 
 
-def compare(
+def compare_runs(
     run: Callable[[Settings], Run], name: str, steps: int | None, tolerance: float | None, ignore: Collection[str]
 ) -> VerifyResult:
     """`run` runs the program whose role the settings give. `name` is the candidate's, in case it is never run."""

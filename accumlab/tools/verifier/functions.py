@@ -13,7 +13,7 @@ from accumlab._device import RandomState, gpus_in_use
 from accumlab._state import preserved
 from accumlab.tools.launch import child
 from accumlab.tools.verifier.determinism import seeds
-from accumlab.tools.verifier.experiment import compare
+from accumlab.tools.verifier.experiment import compare_runs
 from accumlab.tools.verifier.record.session import Session
 from accumlab.tools.verifier.report import VerifyResult
 from accumlab.tools.verifier.runs import SEED, Run, Settings
@@ -74,7 +74,7 @@ def verify(
         torch.optim.SGD([torch.zeros(1)])
         with preserved() as restore, ExitStack() as stack:
             stack.callback(RandomState(gpus_in_use()).restore)
-            return compare(run, _name(candidate), steps and int(steps), tolerance, ignore)
+            return compare_runs(run, _name(candidate), steps and int(steps), tolerance, ignore)
     finally:
         _verifying.release()
 

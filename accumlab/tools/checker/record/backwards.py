@@ -9,11 +9,11 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from accumlab._nodes import BATCHNORMS, COMPILED, OPS, normalises_over_a_batch
 from accumlab._torch_private import grad_fn, is_plain, next_sequence_number, output_shape, sequence_number
+from accumlab._training import HALF
 from accumlab.losses.reading import find_terms
 from accumlab.losses.terms import Term
 from accumlab.tools.checker.log import Log
@@ -25,7 +25,6 @@ from accumlab.trace.places import Framework, Place, Site, frames, framework_of, 
 from accumlab.trace.probes import LiveBackward, Probe
 from accumlab.trace.variables import locals_of
 
-HALF_TYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 ROUTINE = 32  # after this many similar steps of one backward call each, their losses are no longer read, to save time
 MOST_SCALES = 256  # scaled losses that may be waiting for their backward call
 MOST_LAYERS = 4  # BatchNorm layers that are followed. One that runs in every micro-batch is enough for a finding
@@ -143,7 +142,7 @@ def _half_sum(params: Sequence[ParamState]) -> tuple[str, int] | None:
     """If this call adds to a 16-bit `.grad`, return its type and the number of calls that will then be in it."""
     for param in params:
         gradient = read_grad(tensor) if param.unstepped and (tensor := param.tensor()) is not None else None
-        if gradient is not None and (dtype := param.half or HALF_TYPES.get(gradient.dtype)):
+        if gradient is not None and (dtype := param.half or HALF.get(gradient.dtype)):
             return dtype, len(param.unstepped) + 1
     return None
 

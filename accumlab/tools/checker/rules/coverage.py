@@ -7,7 +7,7 @@ from accumlab._text import plural
 from accumlab.losses.terms import Reduction
 from accumlab.tools.checker.findings import NotChecked
 from accumlab.tools.checker.log import Log
-from accumlab.tools.checker.rules.windows import close, groups_of, histories, shape_of, weights_moved_in
+from accumlab.tools.checker.rules.windows import close, groups_of, histories, signature_of, weights_moved_in
 from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step
 
 
@@ -61,7 +61,7 @@ def _has_lookalikes(step: Step) -> bool:
     """Return whether a step has several windows of similar losses, which may really be one window."""
     by_shape = defaultdict(list)
     for group in groups_of(step):
-        by_shape[shape_of(group[0])].append(group)
+        by_shape[signature_of(group[0])].append(group)
     for groups in (groups for groups in by_shape.values() if len(groups) > 1):
         first_terms = [term for group in groups for call in group for term in call.terms[:1]]
         weight = sum(term.weight for term in first_terms if term.kind is Reduction.MEAN)

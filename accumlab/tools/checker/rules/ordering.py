@@ -13,7 +13,7 @@ from accumlab.trace.places import Framework, Place
 SCALED_LIMIT = 0.05  # a clip's limit above this share of the GradScaler's scale was multiplied by that scale
 SCALED_BY_HAND = 64  # a loss's factor within this ratio of the GradScaler's scale is that scale over a window's length
 TOO_OFTEN = 1.4  # scheduler calls for each step. Windows of two give 2, and an extra call each epoch gives less
-ORDER = "once a window, after its last backward: unscale_, clip, scaler.step, scaler.update"
+RIGHT_ORDER = "once a window, after its last backward: unscale_, clip, scaler.step, scaler.update"
 
 UNSTEPPED = 16  # backward calls that stand for a window in a run that never stepped
 
@@ -59,7 +59,7 @@ def _scaler_problems(step: Step, scale: float) -> Iterator[tuple[Place, str]]:
 def scaler_misuse(log: Log) -> Iterator[Finding]:
     for step in log.events(Step):
         if _scale(step) != 1 and (problem := next(_scaler_problems(step, _scale(step)), None)):
-            yield finding("scaler-misuse", *problem, f"scale every loss; then, {ORDER}", step.clock)
+            yield finding("scaler-misuse", *problem, f"scale every loss; then, {RIGHT_ORDER}", step.clock)
 
 
 def misplaced_clip(log: Log) -> Iterator[Finding]:

@@ -17,7 +17,7 @@ from accumlab.tools.checker.findings import Finding, Fix, NotChecked, Section, f
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.splitting import is_spliced
 from accumlab.tools.checker.rules.weighting import is_explained_by_its_length
-from accumlab.tools.checker.rules.windows import EXACTLY, WEIGHT_TOLERANCE, Series, Window, close, windows
+from accumlab.tools.checker.rules.windows import EXACTLY, WEIGHT_TOLERANCE, Series, Window, close, windows_by_site
 
 Chain = tuple[Factor, ...]  # the constants that one loss was multiplied by, from the outermost in
 
@@ -50,7 +50,7 @@ class Balance:
 def misscaled_loss(log: Log) -> Iterator[Finding | NotChecked]:
     """Find windows whose weights don't add up to 1."""
     reported: set[int] = set()
-    for every in windows(log).values():
+    for every in windows_by_site(log).values():
         own = [window for window in every if window.rescaling is not None and not is_spliced(window)]
         if not any(window.is_split for window in own):
             continue
@@ -73,7 +73,7 @@ def misscaled_loss(log: Log) -> Iterator[Finding | NotChecked]:
 
 def nothing_accumulated(log: Log) -> Iterator[Finding | NotChecked]:
     """Find steps of one backward call each, whose loss is divided or whose other forward passes go unused."""
-    for own in windows(log).values():
+    for own in windows_by_site(log).values():
         if any(window.length > 1 or len(window.step.calls) > 1 or window.rescaling != () for window in own):
             continue
         call, divisor = own[0].calls[0], _divisor_of_the_whole_loss(own[0])

@@ -6,7 +6,7 @@ from accumlab._text import plural
 from accumlab.losses.terms import Coupling, Term
 from accumlab.tools.checker.findings import Finding, NotChecked, finding
 from accumlab.tools.checker.log import Log
-from accumlab.tools.checker.rules.windows import Window, ranks_agree, windows
+from accumlab.tools.checker.rules.windows import Window, ranks_agree, windows_by_site
 from accumlab.trace.log import Backward, Step
 
 _HOW = {
@@ -20,7 +20,7 @@ RANKS_SHOWN = 4  # a message has room for this many ranks' norms
 
 def _split_windows(log: Log, over_ranks: bool = False) -> Iterator[list[Window]]:
     """Yield, for each place in the code, its windows that have several micro-batches with their own forward passes."""
-    for own in windows(log).values():
+    for own in windows_by_site(log).values():
         split = [window for window in own if window.length > 1 or over_ranks and window.ranks > 1]
         if separate := [window for window in split if window.is_separate]:
             yield separate

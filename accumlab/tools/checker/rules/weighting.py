@@ -8,7 +8,7 @@ from accumlab._text import format_numbers, plural
 from accumlab.losses.terms import Reduction, Term
 from accumlab.tools.checker.findings import Finding, Fix, NotChecked, Section, finding
 from accumlab.tools.checker.log import Log
-from accumlab.tools.checker.rules.windows import EXACTLY, Series, Window, close, windows
+from accumlab.tools.checker.rules.windows import EXACTLY, Series, Window, close, windows_by_site
 
 EVEN = 0.002  # items count alike within this share, which allows for a small number added to a denominator
 EXAMPLES = 8  # the message quotes the worst of this many uneven steps, and this many of its counts
@@ -30,7 +30,7 @@ class Uneven(NamedTuple):
 
 def uneven_weighting(log: Log) -> Iterator[Finding | NotChecked]:
     """Find windows in which some samples or tokens count for more than others."""
-    for own in windows(log).values():
+    for own in windows_by_site(log).values():
         outcomes = [_judge(window) for window in own if window.rescaling is not None]
         yield from (outcome for outcome in outcomes if isinstance(outcome, NotChecked))
         if found := [outcome for outcome in outcomes if isinstance(outcome, Uneven)]:
@@ -88,7 +88,7 @@ def _finding(uneven: Uneven, how_often: str) -> Finding:
 
 def uneven_lengths(log: Log) -> Iterator[Finding | NotChecked]:
     """Find windows that are shorter or longer than the others, because the loop miscounts its micro-batches."""
-    for own in windows(log).values():
+    for own in windows_by_site(log).values():
         usual = _usual_length(own)
         if short := next((window for window in own if _began_part_way(window, own)), None):
             message = (

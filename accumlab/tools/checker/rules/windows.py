@@ -131,7 +131,7 @@ def close(a: float, b: float, tolerance: float = WEIGHT_TOLERANCE) -> bool:
 
 
 @lru_cache(maxsize=1)  # several rules share it, and none may change it
-def windows(log: Log) -> dict[Site, list[Window]]:
+def windows_by_site(log: Log) -> dict[Site, list[Window]]:
     """Return the windows at each place in the code.
 
     Steps that another rule has found at fault are left out, so that one cause gives one finding.
@@ -162,7 +162,7 @@ def _is_empty(call: Backward) -> bool:
     return bool(call.terms) and not any(term.weight for term in call.terms)
 
 
-def shape_of(call: Backward) -> tuple[object, ...]:
+def signature_of(call: Backward) -> tuple[object, ...]:
     """Return what similar losses have in common: the parameters that they reach, and their reductions."""
     return frozenset(call.leaves), *(term.op for term in call.terms)
 
@@ -174,7 +174,7 @@ def groups_of(step: Step) -> list[list[Backward]]:
     for call in calls:
         by_site[call.site].append(call)
     groups = [part for group in by_site.values() for part in _by_model(group)]
-    if len(groups) < 2 or len(set(map(shape_of, calls))) > 1:
+    if len(groups) < 2 or len(set(map(signature_of, calls))) > 1:
         return groups
     # Micro-batches written out line by line, or all but the last under no_sync. Two could be a real and a fake batch.
     written_out = all(len(group) == 1 for group in groups[1:])

@@ -16,10 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from accumlab import _device
 from accumlab._patching import wrapped
 from accumlab._torch_private import is_plain, map_leaves, tensors_in
-from accumlab._training import has_weights
+from accumlab._training import HALF, has_weights
 from accumlab.trace import events
 
-HALF = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 _FILLED = ("zeros", "ones", "empty", "full")
 _FACTORIES = (*_FILLED, *(f"{name}_like" for name in _FILLED), "tensor", "as_tensor", "arange", "rand", "randn")
 # The functions that take a dtype.

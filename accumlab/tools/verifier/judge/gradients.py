@@ -107,7 +107,7 @@ def hidden_factor(steps: Sequence[Sequence[Pair]], tolerance: Tolerance) -> floa
     return ours[-1] / theirs[-1] if theirs and ours and not is_matched else None
 
 
-def describe(pairs: Sequence[Pair], measurement: Measurement, tolerance: Tolerance) -> tuple[str, Extent]:
+def in_words(pairs: Sequence[Pair], measurement: Measurement, tolerance: Tolerance) -> tuple[str, Extent]:
     """Return how a gradient differs, in words, and how much of it those words are about."""
     distance, wrong = measurement.distance, modules_of(measurement.wrong)
     if math.isnan(distance.error):

@@ -181,7 +181,7 @@ class StepByStep:
             )
             return
         share = min(1.0, count / (judgement.compared[0].samples or count)) if count else 1.0  # of a full window
-        seen, extent = gradients.describe(pairs, measurement, self._tolerance)
+        seen, extent = gradients.in_words(pairs, measurement, self._tolerance)
         of_factor = self._cause_of_factor(number, distance.ratio, share) if extent == "every parameter" else None
         cause = of_factor or self._seen_cause(moved)
         if any(found.what == "ranks" for found in judgement.differences):  # which is reported by itself

@@ -15,11 +15,11 @@ from accumlab._text import format_bytes
 from accumlab._torch_private import is_plain
 from accumlab.tools.launch.mailbox import Mailbox
 from accumlab.tools.verifier.distance import Pair, Tolerance, counterparts, distance_of, norm
-from accumlab.tools.verifier.record.sketch import as_array, flat, gradient_sketch, is_sharded
+from accumlab.tools.verifier.record.sketch import flat, gradient_sketch, is_sharded, numpy_copy
 from accumlab.tools.verifier.runs import Parameter, RunStep, Sketch
+from accumlab.trace.events import NO_LIMIT
 
 MOST_READS = 16  # lengths kept for each parameter and step. A clip by hand reads `.grad` only a few times
-NO_LIMIT = 1e9  # an infinite limit is the usual way to measure the norm
 ROOM_TO_SPARE = 1.1  # the gradients are not all that a run writes to its temporary folder
 Update = list[tuple[Tensor, Parameter]]  # the parameters that one optimizer is about to step, each with its record
 
@@ -105,7 +105,7 @@ class GradientSync:
             if writes:
                 self._mailbox.post(f"gradient-{number}.index", _GradientFile(record, file, scale))
             if writes and gradient is not None:
-                np.save(file, as_array(gradient))
+                np.save(file, numpy_copy(gradient))
 
     def load(self, number: int, step: RunStep, update: Update, scale: float) -> bool:
         """Overwrite the gradients of the step's last update with the reference's. Return whether there were any."""

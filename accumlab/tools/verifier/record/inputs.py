@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from accumlab._nodes import is_leaf, walk
 from accumlab._torch_private import is_plain, saved_value
-from accumlab.tools.verifier.record.sketch import as_array
+from accumlab.tools.verifier.record.sketch import numpy_copy
 from accumlab.tools.verifier.runs import Input
 
 PROJECTIONS = 4  # for each row. Two different rows hardly ever agree in all of them
@@ -74,7 +74,7 @@ def _fingerprint(channel: str, tensor: Tensor, call: int) -> Input:
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if not tensor.is_floating_point() and tensor.ndim <= 3 and tensor.numel() <= MOST_INTEGERS:
-        return Input(channel, shape, call, integers=as_array(tensor).astype(np.int64))
+        return Input(channel, shape, call, integers=numpy_copy(tensor).astype(np.int64))
     numbers = tensor.float().nan_to_num(0.0, 0.0, 0.0).numpy()
     with np.errstate(all="ignore"):
         # A lone sample may come without a batch axis.

@@ -28,7 +28,7 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1).to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def as_array(tensor: Tensor) -> np.ndarray:
+def numpy_copy(tensor: Tensor) -> np.ndarray:
     """Return a copy. A storage that NumPy has seen can't be resized, which is how FSDP frees its own."""
     return tensor.detach().to("cpu", copy=True).numpy()
 
@@ -37,7 +37,7 @@ def sketch(tensor: Tensor) -> Sketch:
     """Give each number a random sign, and add it to one of SIZE totals. Lengths and angles survive that."""
     numbers = flat(tensor)
     if len(numbers) <= SKETCH_SIZE:
-        return as_array(numbers).astype(np.float64)
+        return numpy_copy(numbers).astype(np.float64)
     signs = _signs(numbers.device)
     totals = []
     for block in numbers.split(ROWS * SKETCH_SIZE):

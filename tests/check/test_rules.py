@@ -88,6 +88,10 @@ WINDOWS = {
     "sums by the total": (lambda: [[summed(count, 16)] for count in COUNTS], "clean"),
     "sums by the total and by n": (lambda: [[summed(count, 16, 4)] for count in COUNTS], MISSCALED),
     "sums by something else": (lambda: [[summed(count, 37)] for count in COUNTS], "doubt"),
+    "boxes by 4 n, which is their size too": (
+        lambda: [[summed(37, 4 * count), term(count=4 * count, op="SmoothL1Loss")] for count in COUNTS],
+        UNEVEN,
+    ),
     "both terms": (lambda: [[term(4), term(4, op="MseLoss", times=0.1)] for _ in range(4)], "clean"),
     "one term of two": (lambda: [[term(4), term(op="MseLoss", times=0.1)] for _ in range(4)], MISSCALED),
     "no readable loss": (lambda: [[] for _ in range(4)], "doubt"),

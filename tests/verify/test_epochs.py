@@ -15,9 +15,9 @@ import accumlab
 from tests.verify.loops import BATCH, class_loss, is_undecided, mlp, only, points, verify
 
 
-def by_epoch(size, samples, tail="by its samples", drop_last=False, taken=None, make_scheduler=None):
+def by_epoch(size, samples, tail="by its samples", drop_last=False, taken=None, make_scheduler=None, kind=None):
     model, accum = mlp(), BATCH // size
-    loader = DataLoader(points(samples), size, shuffle=True, drop_last=drop_last)
+    loader = DataLoader(kind(points(samples)) if kind else points(samples), size, shuffle=True, drop_last=drop_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     scheduler = make_scheduler and make_scheduler(optimizer, 2 * math.ceil(len(loader) / accum))
     for _ in range(2):
@@ -56,10 +56,11 @@ def test_an_explicit_number_of_steps_takes_them_from_the_real_epoch():
     assert result.verdict == "same" and len(result.errors) == 5 and "step 101, an epoch's short" in repr(result)
 
 
-def test_the_data_set_has_its_own_length_again_afterwards():
-    length = TensorDataset.__len__
-    verify(by_epoch, steps=None, samples=1000).assert_same()
-    assert TensorDataset.__len__ is length
+@pytest.mark.parametrize("kind", [None, list, tuple])
+def test_the_program_sees_the_short_length_and_the_real_one_is_back_afterwards(kind):
+    before = TensorDataset.__len__, len
+    verify(by_epoch, steps=None, samples=1000, kind=kind).assert_same()
+    assert (TensorDataset.__len__, len) == before
 
 
 def test_without_an_epoch_the_verdicts_own_line_says_so():

@@ -51,7 +51,7 @@ def _why_unclear(step: Step) -> str:
     if any(call.has_own_backward for call in step.calls):
         return "part of their gradient came from a backward pass written by hand"
     if weights_moved_in(step):
-        return "the weights were moved by hand between their backward calls, and all of those were stepped"
+        return "the weights were changed by hand in the middle of their windows"
     if _has_lookalikes(step):
         return "similar losses come from several lines, and may be micro-batches or separate objectives"
     return ""

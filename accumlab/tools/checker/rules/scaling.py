@@ -156,13 +156,23 @@ def _worst(not_right: list[Balance], some_are_right: bool) -> Balance | None:
     window = not_right[0].window
     # A term that only one micro-batch has, such as a penalty added once, needs no dividing.
     repeated = [balance for balance in not_right if len(balance.series) >= min(2, window.length)]
-    faulty = [balance for balance in repeated if balance.scale is not WeightSum.UNKNOWN]
+    unknown = [balance for balance in repeated if balance.scale is WeightSum.UNKNOWN]
+    faulty = [balance for balance in repeated if balance not in unknown and not _shares_a_divisor(balance, unknown)]
     if not faulty:
         return None
     worst = max(faulty, key=lambda balance: balance.total)
     if worst.scale is WeightSum.WRONG and (window.rescaling or _may_be_folded(window) and not some_are_right):
         return None
     return replace(worst, is_one_of_several=some_are_right)
+
+
+def _shares_a_divisor(balance: Balance, unknown: list[Balance]) -> bool:
+    """Return whether another term is divided by this one's counts, and those are no counts of its own.
+
+    They may then be this one's only by chance. Boxes have 4 numbers each, and a window may have 4 micro-batches.
+    """
+    counts = [term.count for term in balance.series]
+    return any(counts == [term.divisor and round(term.divisor, 3) for term in other.series] for other in unknown)
 
 
 def _may_be_folded(window: Window) -> bool:

@@ -1,11 +1,12 @@
 """Have DataLoaders give both runs the same samples in the same order, and reach an epoch's end in a few steps."""
 
+import builtins
 import copy
 import math
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -253,12 +254,13 @@ class Epochs:
         """
 
         def measure(original: Any, thing: Any) -> int:
-            caller = sys._getframe(2)
-            is_asked_by_the_program = thing is sized and is_users(caller.f_code.co_filename)
+            is_asked_by_the_program = thing is sized and is_users((caller := sys._getframe(2)).f_code.co_filename)
             return length if is_asked_by_the_program and caller.f_locals.get("self") is not thing else original(thing)
 
-        with suppress(TypeError):  # a list's length can't be replaced
+        try:
             self._patches.enter_context(wrapped(type(sized), "__len__", measure))
+        except TypeError:  # a list's method can't be replaced. Replacing `len` itself slows all code
+            self._patches.enter_context(wrapped(builtins, "len", measure))
 
 
 def _with_indices(batches: BatchSampler, indices: Iterable[int]) -> BatchSampler:

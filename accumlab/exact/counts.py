@@ -1,33 +1,34 @@
-"""Check a loss by its graph: is `count` what it divides by, and does it keep its samples apart?"""
+"""Check by a loss's graph that it is a mean, and that `count` is what it divides by."""
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from accumlab._nodes import op_of
-from accumlab._torch_private import Node, mean_nll_size, saved_value, tensors_in
-from accumlab._training import HALF, Batch
+from accumlab._torch_private import mean_nll_size
+from accumlab._training import HALF
 from accumlab.exact.errors import CountWarning
 from accumlab.exact.plan import Plan
-from accumlab.exact.window import identical
-from accumlab.losses.coupling import Link, is_plainly_separate, link_in, nodes_near
 from accumlab.losses.reductions import Reduced, read_reduction
 from accumlab.losses.splitting import Scaling, summands_of
-from accumlab.losses.terms import SAME_COUNT, Coupling, Reduction
+from accumlab.losses.terms import SAME_COUNT, Reduction
 
 COUNT_ROUNDINGS = 4  # two denominators are compared, and in half precision each may have been rounded twice
 _SEVERAL = ". If its terms have different counts, return dicts from loss_fn and count"
 
-_WHAT = {
-    Coupling.PAIRS: "compares every sample with the others, as InfoNCE does",
-    Coupling.NONLINEAR: "takes a ratio, a root or a logarithm of a sum over the batch, as a batch's Dice loss does",
-    Coupling.SPREAD: "takes a variance over the batch",
-    Coupling.SHARES: "multiplies two averages over the batch, as the balancing loss of a mixture of experts does",
-}
+_UNREAD = "accumulate can't read a mean or a sum from this loss, as when it is compiled, so its count was not checked"
+_SUMMED = (
+    "is a sum over its micro-batch, and accumulate weights each loss as a mean, so this is not the big batch's "
+    'gradient: return the mean, as reduction="mean" does (lesson 03)'
+)
+_SKIPPED = (
+    "a micro-batch with a count of 0 was skipped. If it has a loss all the same, as a detector's background does, add "
+    "1e-6 both to the count and to what the loss divides by"
+)
 
 
 class LossReading(NamedTuple):
@@ -37,6 +38,11 @@ class LossReading(NamedTuple):
     loss: Any  # a number, or a tensor that holds one
     terms: list[Reduced | None]
     lengths: Collection[int] = ()  # of the batch's tensors; only looked at if a term is a sum
+
+
+class _Problem(NamedTuple):
+    message: str
+    is_sure: bool = False
 
 
 def reductions_of(loss: Tensor) -> list[Reduced | None]:
@@ -55,20 +61,22 @@ def _own_divisor(term: Reduced) -> Any:
     return 1.0 if term.kind is Reduction.SUM else term.size
 
 
-def judge_count(plan: Plan, readings: Sequence[LossReading], name: str) -> None:
-    """Refuse counts that are surely wrong. Every rank has the same readings, and so comes to the same answer."""
-    if len(readings) < 2 or all(map(_is_just_the_count, readings)):
+def judge_count(plan: Plan, readings: Sequence[LossReading], name: str, has_a_zero: bool) -> None:
+    """Refuse counts that are surely wrong, and warn of doubtful ones. Every rank comes to the same answer.
+
+    `has_a_zero` says that some micro-batch has a count of 0, and so has no reading.
+    """
+    if len(readings) + has_a_zero < 2 or all(map(_is_just_the_count, readings)):
         return
-    if why := _why_the_count_is_wrong(readings, name):
-        plan.inexact(why, CountWarning)
-    elif not plan.is_inexact and any(None in reading.terms for reading in readings):
-        plan.not_checked(
-            "accumulate can't read a mean or a sum from this loss, as when it is compiled, so its count was not checked"
-        )
+    problems = list(_problems(readings, name, has_a_zero))
+    if sure := [problem for problem in problems if problem.is_sure]:
+        plan.inexact(sure[0].message, CountWarning)
+    elif problems and not plan.is_inexact:
+        plan.not_checked(problems[0].message)
 
 
-def _why_the_count_is_wrong(readings: Sequence[LossReading], name: str) -> str:
-    """Return what is wrong with the counts, or an empty string if they are right or may be.
+def _problems(readings: Sequence[LossReading], name: str, has_a_zero: bool) -> Iterator[_Problem]:
+    """Yield what is or may be wrong with the counts.
 
     A right count must never be refused. So a term is at fault only if no way to read it is in proportion to the counts.
     """
@@ -79,15 +87,45 @@ def _why_the_count_is_wrong(readings: Sequence[LossReading], name: str) -> str:
         counts = [row.given for row in rows]
         columns = list(zip(*(row.terms for row in rows), strict=True))
         what = "a term of the loss" if len(columns) > 1 else "the loss"
-        for column in (column for column in columns if column[0]):
-            if all(map(_is_a_sum, column, rows)) and set(counts) != {1}:
-                return (
-                    f"{what} is a sum over its micro-batch, and accumulate weights each loss as a mean, so this is not "
-                    'the big batch\'s gradient: return the mean, as reduction="mean" does (lesson 03)'
-                )
-            if sizes := _sizes_at_odds(counts, column, len(columns)):
-                return _message(name, what, counts, sizes) + _SEVERAL * (len(columns) > 1)
-    return ""
+        for column in columns:
+            if column[0] is None:
+                yield _Problem(_UNREAD)
+            elif _is_surely_a_sum(column, rows):
+                yield _Problem(f"{what} {_SUMMED}", is_sure=True)
+            elif sizes := _sizes_at_odds(counts, column, len(columns)):
+                message = _message(name, what, counts, sizes) + _SEVERAL * (len(columns) > 1)
+                yield _Problem(message, is_sure=True)
+            elif not any(_in_proportion(counts, sizes, _tolerance(column[0])) for sizes in _ways_to_read(column)):
+                yield _Problem(f"accumulate can't tell whether {name} is what {what} divides by")
+            elif all(map(_may_be_a_sum, column, counts)) and set(counts) != {1}:
+                yield _Problem(f"accumulate can't tell whether {what} is a mean, as it must be, or a sum")
+            elif has_a_zero and any(map(_adds_up_more, column, counts)):
+                yield _Problem(_SKIPPED)
+
+
+def _is_surely_a_sum(column: Sequence[Reduced], rows: Sequence[LossReading]) -> bool:
+    counts = [row.given for row in rows]
+    if all(map(_is_times_its_count, column, counts)):
+        return _varies(counts)  # or else that factor may be a coefficient
+    return all(map(_is_a_sum, column, rows)) and set(counts) != {1}
+
+
+def _is_times_its_count(term: Reduced, count: float) -> bool:
+    """Return whether a mean is multiplied by its count, which makes it a sum again."""
+    is_a_plain_mean = term.kind is Reduction.MEAN and all(term.masks) and not any(s.is_division for s in term.scales)
+    return is_a_plain_mean and any(float(scale.constant) == count for scale in term.scales)
+
+
+def _may_be_a_sum(term: Reduced, count: float) -> bool:
+    """Return whether it adds up a number for each thing counted, and nothing in sight makes that smaller."""
+    is_undivided = all(term.masks) and term.inner_size == 1 and all(_as_divisor(scale) <= 1 for scale in term.scales)
+    is_a_plain_sum = term.kind is Reduction.SUM and is_undivided and float(term.size) % count == 0
+    return is_a_plain_sum or _is_times_its_count(term, count)
+
+
+def _adds_up_more(term: Reduced, count: float) -> bool:
+    """Return whether a sum seems to take in more than is counted, as a detector's does with the background."""
+    return term.kind is Reduction.SUM and not term.is_of_samples and float(term.size) > count
 
 
 def _is_a_sum(term: Reduced, reading: LossReading) -> bool:
@@ -106,7 +144,7 @@ def _is_a_coefficient(scale: Scaling, rows: int) -> bool:
 def _is_just_the_count(reading: LossReading) -> bool:
     """Return whether the loss is one mean over exactly the count. That is the usual case, and quick to see."""
     term = reading.terms[0] if len(reading.terms) == 1 else None
-    return term is not None and term.kind is Reduction.MEAN and float(term.size) == reading.given
+    return term is not None and term.kind is Reduction.MEAN and not term.scales and float(term.size) == reading.given
 
 
 def _sizes_at_odds(counts: Sequence[float], column: Sequence[Reduced], terms: int) -> list[float] | None:
@@ -171,60 +209,3 @@ def _message(name: str, what: str, counts: Sequence[float], sizes: Sequence[floa
         f"where it divides by {other_size:.7g}. Those are not in proportion, so this is not the big batch's gradient: "
         "count what the loss averages over (lesson 03)"
     )
-
-
-class CouplingCheck:
-    """Finds a loss that compares a batch's samples with each other. No weights make its micro-batches add up.
-
-    It looks at the first two micro-batches, because it takes two to see which tensors come from the batch.
-    """
-
-    def __init__(self) -> None:
-        self._seen: list[list[Link]] = []
-
-    def look_at(self, loss: Tensor, count: float, batch: Batch) -> None:
-        if len(self._seen) == 2:
-            return
-        self._seen.append([])
-        if loss.grad_fn is None or is_plainly_separate(loss.grad_fn):
-            return
-        if count == 1 and 1 in lengths_in(batch):  # within one sample, a loss may do as it likes
-            self._seen.pop()
-            return
-        for summand in (summand for summand in summands_of(loss) if not summand.is_penalty):
-            near = nodes_near(summand.node)
-            if link := link_in(near):
-                copies = tuple(operand.detach().clone() for operand in link.operands)
-                kind = link.kind if _spans_samples(link, near, count, batch) else Coupling.UNCLEAR
-                self._seen[-1].append(link._replace(kind=kind, operands=copies))
-
-    def judge(self, plan: Plan) -> None:
-        links = [link for links in self._seen for link in links]
-        for link in links:
-            if link.kind in _WHAT and not any(_shares_an_operand(link, other) for other in links if other is not link):
-                plan.inexact(
-                    f"the loss {_WHAT[link.kind]}, and sees only one micro-batch at a time, so this is not the big "
-                    "batch's gradient: use accumlab.accumulate_coupled (lesson 09)"
-                )
-            elif link.kind not in _WHAT:
-                plan.not_checked("accumulate can't tell whether this loss compares its samples with each other")
-
-
-def lengths_in(batch: Batch) -> set[int]:
-    """Return the lengths of the batch's tensors. One of them is usually its number of samples."""
-    return {len(tensor) for tensor in tensors_in(dict(batch) if isinstance(batch, Mapping) else batch) if tensor.ndim}
-
-
-def _spans_samples(link: Link, near: list[Node], count: float, batch: Batch) -> bool:
-    """Return whether the link is surely between samples, and not between one sample's tokens or pixels."""
-    if count == 1:
-        return False
-    if link.rows:  # with two views, a table has two rows a sample
-        return any(link.rows in (length, 2 * length) for length in lengths_in(batch) or [count])
-    # A loop over the samples takes one row at a time.
-    return not any(op_of(node) in ("Select", "Unbind") and saved_value(node, "dim") == 0 for node in near)
-
-
-def _shares_an_operand(link: Link, other: Link) -> bool:
-    """Return whether two micro-batches have the same operand. That is then no sample's, but a class's, say."""
-    return any(a.shape == b.shape and identical(a, b) for a, b in zip(link.operands, other.operands, strict=False))

@@ -12,10 +12,11 @@ from accumlab._device import RandomState
 from accumlab._torch_private import is_compiled
 from accumlab._training import Batch, Encode, JointLoss, scalar, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning, NotExactError
-from accumlab.exact.loss_checks import lengths_in
 from accumlab.exact.plan import Plan, autocast_off
 from accumlab.exact.replay import Replay, nearly_equal
-from accumlab.exact.side_effects import CallWatcher, weights_and_hooks_checked
+from accumlab.exact.separation import CallWatcher
+from accumlab.exact.side_effects import weights_and_hooks_checked
+from accumlab.exact.window import lengths_in
 from accumlab.trace.events import exact_window
 
 
@@ -56,7 +57,7 @@ class _Cache:
         """Keep each micro-batch's outputs. Autograd stays on, so that both passes pick the same kernels."""
         plan = self.plan
         for index, batch in enumerate(plan.batches):
-            self.latest, watcher = (), CallWatcher()
+            self.latest, watcher = (), CallWatcher(batch)
             # The watcher slows every operation, and a compiler would have to trace it.
             is_watched = index == 0 and not any(map(is_compiled, plan.modules))
             with self.replay.first(index):
@@ -73,6 +74,7 @@ class _Cache:
                 "micro-batch at a time: put it in eval mode, or use GroupNorm or LayerNorm",
                 BatchNormWarning,
             )
+        watcher.judge_statistics(self.plan, self.latest, len(self.latest[0]))
         samples = lengths_in(batch)
         joined = {pieces * rows for pieces, rows in watcher.concatenations if rows in samples} - samples
         if self.plan.is_split and any(len(output) in joined for output in self.latest):

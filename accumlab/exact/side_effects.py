@@ -7,35 +7,17 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from accumlab._torch_private import BatchNorm, gradient_hooks, is_plain, is_power_iteration, norms
 from accumlab._training import Batch, LossFn, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning
 from accumlab.exact.plan import Plan
 from accumlab.exact.replay import SavedBuffer, nearly_equal
+from accumlab.exact.separation import CallWatcher
 from accumlab.exact.window import identical
 
 HOOK_FACTOR = -1024.0  # a hook that is linear gives this many times as much for this many times the gradient
-
-
-class CallWatcher(TorchFunctionMode):
-    """Notes the calls that leave no node in the graph when they are made on the data."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.saw_batchnorm = False
-        self.concatenations: set[tuple[int, int]] = set()  # of equally long tensors: how many, and how long
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is F.batch_norm or func is torch.batch_norm:
-            self.saw_batchnorm |= bool(args[5] if len(args) > 5 else kwargs.get("training"))
-        elif (func is torch.cat or func is torch.concat or func is torch.vstack) and args and len(args[0]) > 1:
-            self.concatenations.add((len(args[0]), len(result) // len(args[0]) * (len(result) > len(args[0][0]))))
-        return result
 
 
 class SideEffects:
@@ -43,8 +25,8 @@ class SideEffects:
 
     def __init__(self, plan: Plan, passes: Sequence[int]) -> None:
         """`passes` has each rank's number of forward passes."""
-        self.plan, self.passes, self.watcher = plan, passes, CallWatcher()
-        self.passes_made = 0
+        self.plan, self.passes = plan, passes
+        self.passes_made, self.saw_batchnorm = 0, False
         self.buffers = [
             SavedBuffer(module, name, buffer)
             for module, name, buffer in (plan.buffers if plan.is_split else ())
@@ -66,7 +48,7 @@ class SideEffects:
         for buffer in self.statistics if kind else ():
             buffer.tensor.copy_(buffer.start)
 
-    def forward(self, loss_fn: LossFn, batch: Batch) -> Any:
+    def forward(self, loss_fn: LossFn, batch: Batch, count: float) -> Any:
         """Return `loss_fn`'s result for a micro-batch, and note what the pass did."""
         for vector in self.vectors:
             vector.now().copy_(vector.start)
@@ -75,9 +57,11 @@ class SideEffects:
         if self.passes_made == 2 and not self.plan.is_compiled:
             check = getattr(loss_fn, "__code__", type(loss_fn)), self.plan.model.training
             if check not in self.plan.done_once:
-                with self.watcher:
+                with CallWatcher(batch) as watcher:
                     losses = loss_fn(self.plan.model, batch)
-                if not self.watcher.saw_batchnorm:
+                watcher.judge_statistics(self.plan, losses, count)
+                self.saw_batchnorm = watcher.saw_batchnorm
+                if not (self.saw_batchnorm or self.plan.is_inexact):
                     self.plan.done_once.add(check)
                 return losses
         losses = loss_fn(self.plan.model, batch)
@@ -109,7 +93,7 @@ class SideEffects:
         layers = [layer for layer in self.layers if layer not in idle]
         if max(self.passes) == 1:  # SyncBatchNorm then sees the whole window
             layers = [layer for layer in layers if not isinstance(layer, nn.SyncBatchNorm)]
-        if layers or self.watcher.saw_batchnorm or self.plan.has_batchnorm:
+        if layers or self.saw_batchnorm or self.plan.has_batchnorm:
             what = type(layers[0]).__name__ if layers else "F.batch_norm, or a BatchNorm layer outside `model`,"
             self.plan.inexact(
                 f"{what} normalises each micro-batch by itself, so this is not the big batch's gradient: pass "

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from accumlab._training import Batch, describe_value, scalar
+from accumlab.exact.counts import LossReading, judge_count, reductions_of
 from accumlab.exact.errors import CountWarning
-from accumlab.exact.loss_checks import CouplingCheck, LossReading, judge_count, lengths_in, reductions_of
 from accumlab.exact.plan import Plan, WeightedLosses, widened
+from accumlab.exact.separation import CouplingCheck
+from accumlab.exact.window import lengths_in
 
 ONLY = ...  # the key of a loss that is not a dict. It is the same object after a trip to another rank
 
@@ -65,7 +67,8 @@ class Terms:
         means = {}
         for key, total in self.totals.items():
             readings = [reading for own in by_rank for reading in own[key]]
-            judge_count(plan, readings, "count" if key is ONLY else f"count[{key!r}]")
+            name = "count" if key is ONLY else f"count[{key!r}]"
+            judge_count(plan, readings, name, has_a_zero=len(readings) < self.micro_batches)
             means[key] = _mean(readings, total)
             if plan.ranks.size > 1:
                 means[key] = means[key].to(plan.parameters[0].device)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from accumlab._torch_private import is_plain
+from accumlab._torch_private import is_plain, tensors_in
 from accumlab._training import Batch
 from accumlab.exact.errors import NotExactError
 
@@ -40,6 +40,15 @@ def as_list(window: Iterable[Batch]) -> list[Batch]:
     if not batches:
         raise ValueError("the window is empty; pass at least one micro-batch")
     return batches
+
+
+def tensors_of(batch: Batch) -> list[Tensor]:
+    return tensors_in(dict(batch) if isinstance(batch, Mapping) else batch)
+
+
+def lengths_in(batch: Batch) -> set[int]:
+    """Return the lengths of the batch's tensors. One of them is usually its number of samples."""
+    return {len(tensor) for tensor in tensors_of(batch) if tensor.ndim}
 
 
 def _draw(source: Iterator[T]) -> list[T]:

@@ -1,5 +1,6 @@
 """See whether a term compares a batch's samples with each other, between the model's last layer and the loss."""
 
+import ctypes
 import math
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -14,7 +15,6 @@ from accumlab._nodes import (
     chain_below,
     constant_of,
     input_shape,
-    is_leaf,
     op_of,
     parents_of,
     readable,
@@ -26,7 +26,10 @@ NEAR = 80  # nodes that are looked at below a term. Few losses have more above t
 _MATMULS = {"Mm", "Bmm"}
 _LAYER_OPS = ("Addmm", "Convolution", "Embedding", "Linear", "Rnn", "Lstm", "LayerNorm", "Attention", "Checkpoint")
 _DISTANCES = {"Cdist", "Pdist", "EuclideanDist"}
-_NONLINEAR = {"Div", "Sqrt", "Log", "Log10", "Pow", "Exp", "Reciprocal"}
+_NONLINEAR = {"Div", "Sqrt", "Rsqrt", "Log", "Log10", "Log1P", "Pow", "Exp", "Reciprocal", "Softplus", "LogSigmoid"}
+# Each element of their result depends on other places along a dimension, and not by a plain sum.
+_MIXING = {"Softmax", "LogSoftmax", "Logsumexp", "Logcumsumexp", "Roll", "Flip", "Sort", "Topk", "Median"}
+_EXTREMES = {"Max", "Min", "Amax", "Amin"}  # one may only keep an exponential from overflowing, and then cancels
 
 
 class Link(NamedTuple):
@@ -36,6 +39,7 @@ class Link(NamedTuple):
     rows: int = 0  # that it ties together, if that is known
     # It does so only if all of these come from the batch. A side of a table may be the same in every batch.
     operands: tuple[Tensor, ...] = ()
+    shape: tuple[int, ...] = ()  # of a tensor whose rows it mixes. They may be samples, or time steps or the like
 
 
 def is_plainly_separate(node: Node) -> bool:
@@ -52,7 +56,7 @@ def nodes_near(node: Node) -> list[Node]:
 
 def link_in(near: list[Node]) -> Link | None:
     """Return how the nodes of one term tie its samples together, or None if they don't."""
-    link = _first_link(near)
+    link = next(_links(near), None)
     if link and link.kind is Coupling.PAIRS and any(map(_is_splice, near)):
         return link._replace(kind=Coupling.SPLICED)
     if link and any(isinstance(node, FunctionCtx) and not is_layer(node) for node in near):
@@ -60,33 +64,45 @@ def link_in(near: list[Node]) -> Link | None:
     return link
 
 
-def _first_link(near: list[Node]) -> Link | None:
+def _links(near: list[Node]) -> Iterator[Link]:
+    """Yield the links among a term's nodes, the most telling first."""
     for node in filter(_is_table, near):
         sides = (readable(node, name) for name in ("self", "mat2", "x1", "x2"))
-        return Link(Coupling.PAIRS, output_shape(node)[-2:][0], tuple(side for side in sides if side is not None))
-    if rows := _rows_of_a_broadcast_table(near):
-        return Link(Coupling.PAIRS, rows)
-    if any(map(_is_nonlinear_in_a_total, near)):
-        return Link(Coupling.NONLINEAR)
-    for node in near:
-        if op_of(node) in ("Var", "Std") and _crosses_samples(node) and depends_on_data(node):
-            return Link(Coupling.SPREAD)
-        if (weights := _weights_of_totals(node)) is not None:
-            return Link(Coupling.SHARES, operands=(weights,))
+        yield Link(Coupling.PAIRS, output_shape(node)[-2:][0], tuple(side for side in sides if side is not None))
+    yield from (Link(Coupling.PAIRS, output_shape(node)[0]) for node in filter(_is_a_broadcast_table, near))
+    totals = [(node, total) for node in near for total in _totals_under_a_nonlinearity(node)]
+    if any(op_of(node) in _NONLINEAR and output_shape(node) == output_shape(total) == () for node, total in totals):
+        yield Link(Coupling.NONLINEAR)
+    yield from (Link(Coupling.SPREAD) for _ in _across_samples(near, {"Var", "Std"}))
+    yield from filter(None, map(_weighted_totals, near))
+    yield from map(_mixing_link, [*_across_samples(near, _MIXING), *(total for _, total in totals)])
     inner = [node for node in near[1:] if op_of(node) == "Mean" and _crosses_samples(node)]
-    return Link(Coupling.UNCLEAR) if inner and output_shape(inner[0]) or any(map(_joins_activations, near)) else None
+    if inner and output_shape(inner[0]) or any(map(_joins_activations, near)) or _across_samples(near, _EXTREMES):
+        yield Link(Coupling.UNCLEAR)
 
 
-def _weights_of_totals(node: Node) -> Tensor | None:
-    """Return the constants that weight several totals over the batch, if this node does that.
+def _across_samples(near: list[Node], ops: set[str]) -> list[Node]:
+    return [node for node in near if op_of(node) in ops and _crosses_samples(node) and depends_on_data(node)]
 
-    A mixture of experts multiplies each expert's mean probability by its share of the batch's tokens.
+
+def _mixing_link(node: Node, *operands: Tensor) -> Link:
+    shape = input_shape(node) if output_shape(node) else (math.prod(input_shape(node)),)
+    return Link(Coupling.MIXED, operands=operands, shape=shape)
+
+
+def _weighted_totals(node: Node) -> Link | None:
+    """Return a link if this node multiplies or divides several totals over the batch by a constant each.
+
+    A mixture of experts multiplies each expert's mean probability by its share of the batch's tokens. A loss for
+    several tasks divides each task's sum by its own number of labels.
     """
-    weights = constant_of(node) if op_of(node) == "Mul" else None
+    weights = constant_of(node) if op_of(node) in ("Mul", "Div") else None
     if not isinstance(weights, Tensor) or weights.numel() == 1:
         return None
     below = next((below for below in chain_below(node) if op_of(below) not in RESHAPES | {"Div", "Add"}), None)
-    return weights if below and _is_total(below) and output_shape(below) and depends_on_data(below) else None
+    if not (below and _is_total(below) and output_shape(below) and depends_on_data(below)):
+        return None
+    return Link(Coupling.SHARES, operands=(weights,)) if op_of(node) == "Mul" else _mixing_link(below, weights)
 
 
 def _below(root: Node, stops: Callable[[Node], bool]) -> Iterator[Node]:
@@ -136,15 +152,21 @@ def _is_table(node: Node) -> bool:
     return math.prod(batch) == 1 and rows > 1 and columns % rows == 0  # a multiple, with hard negatives
 
 
-def _rows_of_a_broadcast_table(near: list[Node]) -> int:
-    """Return the number of rows in a table such as `a[:, None] - b[None]`, or 0 if there is none."""
-    shapes = {output_shape(node) for node in near if op_of(node) == "Unsqueeze" and depends_on_data(node)}
-    return next((s[0] for s in shapes if len(s) > 1 and s[0] > 1 and s[1] == 1 and (1, s[0], *s[2:]) in shapes), 0)
+def _is_a_broadcast_table(node: Node) -> bool:
+    """Return whether the node pairs each row of one activation with each of another, as `a[:, None] - b` does."""
+    if op_of(node) not in ("Add", "Sub", "Mul") or len(parents_of(node)) < 2 or len(shape := output_shape(node)) < 2:
+        return False
+    sides = {(1, 1, *output_shape(*edge))[-len(shape) :][:2] for edge in node.next_functions}
+    is_square = shape[0] > 1 and sides == {(shape[0], 1), (1, shape[0])}
+    return is_square and all(map(depends_on_data, parents_of(node)))
 
 
 def _crosses_samples(node: Node) -> bool:
-    shape, dims = input_shape(node), saved_value(node, "dim")
-    return bool(shape) and shape[0] > 1 and (not dims or 0 in dims)
+    """Return whether the node works along its input's first dimension, or along all of them."""
+    shape, saved = input_shape(node), saved_value(node, "dims" if op_of(node) in ("Roll", "Flip") else "dim")
+    dims = [saved] if isinstance(saved, int) else saved or [0]
+    # A node reports a negative dimension unsigned.
+    return bool(shape) and shape[0] > 1 and any(ctypes.c_int64(dim).value % len(shape) == 0 for dim in dims)
 
 
 def _is_total(node: Node) -> bool:
@@ -152,15 +174,15 @@ def _is_total(node: Node) -> bool:
     return reduces and _crosses_samples(node)
 
 
-def _is_nonlinear_in_a_total(node: Node) -> bool:
-    """Return whether the node takes a nonlinear function of a sum over the batch."""
-    if op_of(node) not in _NONLINEAR or output_shape(node) != ():
-        return False
+def _totals_under_a_nonlinearity(node: Node) -> list[Node]:
+    """Return the sums over the batch of which this node takes a nonlinear function."""
+    if op_of(node) not in _NONLINEAR and saved_value(node, "reduction") is None:  # which each loss function has
+        return []
     operand = node.next_functions[1 if op_of(node) == "Div" else 0 :][:1]  # a quotient is linear in its numerator
     if not operand or operand[0][0] is None:
-        return False
-    totals = filter(_is_total, _below(operand[0][0], lambda part: is_leaf(part) or output_shape(part) != ()))
-    return any(map(depends_on_data, totals))
+        return []
+    below = _below(operand[0][0], lambda part: _ends_the_search(part) or _is_total(part))
+    return [part for part in below if _is_total(part) and depends_on_data(part)]
 
 
 def _is_splice(node: Node) -> bool:

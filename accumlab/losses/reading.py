@@ -84,7 +84,8 @@ def _note_coupling(node: Node, term: Term) -> None:
     if term.kind is Reduction.OTHER and not depends_on_data(node):
         term.kind = Reduction.PENALTY
     elif link := link_in(nodes_near(node)):
-        term.coupling = Coupling.UNCLEAR if link.kind is Coupling.SHARES else link.kind
+        # Without the batch, nothing says whether those weights follow it, or whether those rows are samples.
+        term.coupling = Coupling.UNCLEAR if link.kind in (Coupling.SHARES, Coupling.MIXED) else link.kind
 
 
 def _factor(scale: Scaling) -> Factor:

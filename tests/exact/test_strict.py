@@ -29,9 +29,51 @@ def balance(z):
     return (shares * z.softmax(1).mean(0)).sum()
 
 
+def both_ways(left, right):
+    table, diagonal = left @ right.T, torch.arange(len(left))
+    return F.cross_entropy(table, diagonal) + F.cross_entropy(table.T, diagonal)
+
+
+def each(m, x, y):
+    return F.cross_entropy(m(x), y, reduction="none")
+
+
+def ranking(scores, targets):
+    return (F.softplus(scores - scores[:, None]) * (targets[:, None] > targets)).mean()
+
+
+def dice_by_class(p, x):
+    return (1 - 2 * (p * x).sum(0) / (p.sum(0) + x.sum(0))).mean()
+
+
+def standardised(x, dim=0):
+    return (x - x.mean(dim, keepdim=True)) / x.std(dim, keepdim=True)
+
+
+def by_batch_norm(rows):
+    return F.batch_norm(rows[None], None, None, training=True)[0]
+
+
+def stable_softmax(z):
+    powers = (z - z.max()).exp()
+    return powers / powers.sum(1, keepdim=True)
+
+
 # Each takes the model, the inputs and the labels.
 WRONG = {
     "InfoNCE": (lambda m, x, y: info_nce(m(x), m(x.flip(1))), "compares every sample"),
+    "one table read both ways": (lambda m, x, y: both_ways(m(x), m(x.flip(1))), "compares every sample"),
+    "ranked pairs": (lambda m, x, y: ranking(m(x)[:, 0], x[:, 0]), "compares every sample"),
+    "the hardest half": (lambda m, x, y: each(m, x, y).topk(len(x) // 2).values.mean(), "along the batch"),
+    "a softmax over the samples": (lambda m, x, y: (m(x)[:, 0].log_softmax(-1) * x[:, 0]).mean(), "along the batch"),
+    "a risk set": (lambda m, x, y: m(x)[:, 0].logcumsumexp(0).mean(), "along the batch"),
+    "the next row as negative": (lambda m, x, y: (m(x) * m(-x).roll(1, 0)).mean(), "along the batch"),
+    "Dice for each class": (lambda m, x, y: dice_by_class(m(x).sigmoid(), x[:, :3].abs()), "along the batch"),
+    "centred outputs": (lambda m, x, y: F.mse_loss(m(x) - m(x).mean(), x[:, :3]), "along the batch"),
+    "against the mean": (lambda m, x, y: F.softplus(m(x) - m(-x).mean()).mean(), "along the batch"),
+    "a count for each task": (lambda m, x, y: (m(x).square().sum(0) / x[:, :3].abs().sum(0)).mean(), "along the batch"),
+    "normalised advantages": (lambda m, x, y: (each(m, x, y) * standardised(x[:, 0])).mean(), "a variance"),
+    "normalised inputs": (lambda m, x, y: F.cross_entropy(m(standardised(x)), y), "a variance"),
     "hard negatives": (lambda m, x, y: info_nce(m(x), m(torch.cat([x.flip(1), -x, 2 * x]))), "compares every sample"),
     "distances": (lambda m, x, y: torch.cdist(m(x), m(-x)).mean(), "compares every sample"),
     "Dice": (lambda m, x, y: dice(m(x).sigmoid(), x[:, :3].abs()), "a ratio, a root"),
@@ -45,6 +87,16 @@ WRONG = {
     "one summed term": (lambda m, x, y: F.cross_entropy(m(x), y) + m(x).square().sum(), "a term of the loss is a sum"),
 }
 RIGHT = {
+    "a call for each sample": lambda m, x, y: sum(dice(m(row).sigmoid(), row[:3].abs()) for row in x) / len(x),
+    "the hardest of each sample": lambda m, x, y: m(x).topk(2, dim=1).values.mean(),
+    "time first": lambda m, x, y: m(torch.stack([x, -x, 2 * x, x / 2])).logsumexp(0).square().mean(),
+    "an ensemble": lambda m, x, y: torch.stack([m(x), m(-x)]).softmax(2).mean(0).log().mean(),
+    "a maximum that cancels": lambda m, x, y: F.nll_loss(stable_softmax(m(x)).log(), y),
+    "fixed divisors for the features": lambda m, x, y: (m(x).square().mean(0) / NAMES[0, :3]).mean(),
+    "each sample normalised": lambda m, x, y: F.cross_entropy(m(standardised(x, 1)), y),
+    "each sample normalised in turn": lambda m, x, y: F.cross_entropy(m(torch.stack([*map(standardised, x)])), y),
+    "weights standardised by batch_norm": lambda m, x, y: F.linear(x, by_batch_norm(m[0].weight)).square().mean(),
+    "a variance that is only logged": lambda m, x, y: (x.std(0), F.cross_entropy(m(x), y))[1],
     "as many classes as samples": lambda m, x, y: F.cross_entropy(m(x) @ m(NAMES).T, y),
     "Dice for each sample": lambda m, x, y: sum(map(dice, m(x).sigmoid(), x[:, :3].abs())) / len(x),
     "fixed weights for the features": lambda m, x, y: (m(x).square().mean(0) * NAMES[0, :3]).sum(),
@@ -94,6 +146,61 @@ def test_a_loss_that_does_not_split_is_refused(name):
 @pytest.mark.parametrize("name", RIGHT)
 def test_its_right_look_alikes_are_not(name, size):
     assert_exact(mlp(), lambda model, batch: RIGHT[name](model, *batch), size=size)
+
+
+DOUBTFUL = {
+    "a threshold from the batch": (lambda m, x, y: (m(x) - x.max()).square().mean(), labels, "calls `max`"),
+    "a mean times the batch's size": (lambda m, x, y: m(x).square().mean() * len(x), labels, "or a sum"),
+    "a sum of quotients": (lambda m, x, y: (m(x)[:, 0] / m(x)[:, 1]).sum(), labels, "or a sum"),
+    "the worst sample": (lambda m, x, y: each(m, x, y).max(), labels, "measure whether"),
+    "a count for one term of two": (
+        lambda m, x, y: m(x)[x[:, :3] > 0].mean() + m(x).square().mean(),
+        lambda batch: (batch[0][:, :3] > 0).sum(),
+        "can't tell whether count is what a term of the loss divides by",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_a_wrong_gradient_that_cannot_be_proved_wrong_is_not_passed_in_silence(name):
+    loss, count, words = DOUBTFUL[name]
+    model, batch = mlp(), samples(12)
+    reference, _ = big_batch(model, lambda model, batch: loss(model, *batch), batch)
+    with pytest.warns(UserWarning) as said:
+        accumulate(model, lambda model, batch: loss(model, *batch), split(batch, 4), count)
+    assert error(model, reference) > 1e-4 and any(words in str(warning.message) for warning in said)
+
+
+def test_batch_norm_on_one_row_is_instance_norm_unless_that_row_is_a_whole_micro_batch():
+    assert_exact(mlp(), lambda model, batch: model(by_batch_norm(batch[0])).square().mean())
+    with pytest.raises(NotExactError, match="F.batch_norm"):
+        accumulate(mlp(), lambda model, x: model(by_batch_norm(x)).mean(), samples(3)[0].split(1), len)
+
+
+def test_a_mean_times_a_size_that_varies_is_surely_a_sum():
+    def times_the_size(model, batch):
+        return cross_entropy(model, batch) * len(batch[0])
+
+    assert assert_refused(mlp(), times_the_size, "is a sum", samples(10)) > 0.1
+
+
+def test_a_detectors_background_in_a_micro_batch_without_positives():
+    def detect(model, batch, least=0):
+        return model(batch[0]).square().sum() / (batch[1].sum(dtype=torch.float64) + least)
+
+    model, batch = mlp(), (samples(12)[0], torch.tensor([0, 0, 0, 0, 1, 0, 1, 1, 0, 0, 1, 0]))
+    reference, _ = big_batch(model, detect, batch)
+    with pytest.warns(UserWarning, match="count of 0 was skipped.*add 1e-6"):
+        accumulate(model, detect, split(batch, 4), lambda batch: batch[1].sum())
+    assert error(model, reference) > 0.01
+    model.zero_grad()
+    accumulate(model, lambda *given: detect(*given, 1e-6), split(batch, 4), lambda batch: int(batch[1].sum()) + 1e-6)
+    assert error(model, reference) < 1e-5
+
+
+def test_an_encoder_that_normalises_its_micro_batch_is_refused():
+    with pytest.raises(NotExactError, match="a variance over the batch with `std`"):
+        accumulate_coupled(mlp(), lambda model, batch: standardised(model(batch[0])), torch.var, split(samples(12), 4))
 
 
 class Changing(nn.Module):

@@ -58,7 +58,7 @@ def read_reduction(node: Node, scales: tuple[Scaling, ...] = ()) -> Reduced:
 
 def masks_below(node: Node) -> Iterator[Tensor]:
     """Yield every tensor below a reduction that may say which of its elements count."""
-    for below in chain_below(node):
+    for below in takewhile(output_shape, chain_below(node)):  # a single number has been reduced already
         op = op_of(below)
         if op == "Mul" and isinstance(mask := constant_of(below), Tensor) and mask.ndim:
             yield mask

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from accumlab._torch_private import Node, is_plain, output_shape, saved_value
+from accumlab._torch_private import Node, is_plain, output_shape, saved_value, unobserved
 
 # A node that Python has seen is released by recursion, and a chain of 100,000 of them overflows the stack.
 DEEPEST = 20_000
@@ -60,7 +60,14 @@ def input_shape(node: Node) -> tuple[int, ...]:
 def readable(node: Node, name: str) -> Any:
     """Return a number or an ordinary tensor that the node saved, or None."""
     value = saved_value(node, name)
-    return None if isinstance(value, Tensor) and not is_plain(value) else value
+    if not isinstance(value, Tensor):
+        return value
+    if not is_plain(value):
+        return None
+    if value.ndim or not value.is_cpu:
+        return value
+    with unobserved():  # a Python number is saved as a kind of tensor that can't be read under `track_memory`
+        return value.detach().clone()
 
 
 def constant_of(node: Node) -> Any:

@@ -177,6 +177,12 @@ def test_batch_norm_on_one_row_is_instance_norm_unless_that_row_is_a_whole_micro
         accumulate(mlp(), lambda model, x: model(by_batch_norm(x)).mean(), samples(3)[0].split(1), len)
 
 
+@pytest.mark.parametrize("name", ["a sum over the samples' number", "a sum times a reciprocal", "preferences"])
+def test_a_losss_constants_can_be_read_while_memory_is_tracked(name):
+    with accumlab.track_memory():
+        assert_exact(mlp(), lambda model, batch: 2 * RIGHT[name](model, *batch))
+
+
 def test_a_mean_times_a_size_that_varies_is_surely_a_sum():
     def times_the_size(model, batch):
         return cross_entropy(model, batch) * len(batch[0])

@@ -1,5 +1,6 @@
 """Walk a live autograd graph, and read a node's operation, inputs and saved constants."""
 
+import ctypes
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -68,6 +69,11 @@ def readable(node: Node, name: str) -> Any:
         return value
     with unobserved():  # a Python number is saved as a kind of tensor that can't be read under `track_memory`
         return value.detach().clone()
+
+
+def signed(saved: int) -> int:
+    """Return a whole number that a node saved. The node reports a negative one, such as `dim=-1`, as unsigned."""
+    return ctypes.c_int64(saved).value
 
 
 def constant_of(node: Node) -> Any:

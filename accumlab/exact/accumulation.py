@@ -107,7 +107,7 @@ def _run_plain(plan: Plan, terms: Terms, loss_fn: LossFn) -> None:
 
     def forward(index: int) -> WeightedLosses:
         before = next_sequence_number()
-        losses = effects.forward(loss_fn, plan.batches[index], max(terms.counts[index].values()))
+        losses = effects.forward(loss_fn, plan.batches[index], terms.counts[index].values())
         part = terms.part(index, losses, record=True)
         # A graph with as many nodes as an earlier one took the same path, and a tiny model would notice the walk.
         if (size := next_sequence_number() - before) not in graph_sizes or plan.reaches_outside:

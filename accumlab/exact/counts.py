@@ -19,7 +19,6 @@ from accumlab.losses.terms import SAME_COUNT, Reduction
 
 COUNT_ROUNDINGS = 4  # two denominators are compared, and in half precision each may have been rounded twice
 _SEVERAL = ". If its terms have different counts, return dicts from loss_fn and count"
-
 _UNREAD = "accumulate can't read a mean or a sum from this loss, as when it is compiled, so its count was not checked"
 _SUMMED = (
     "is a sum over its micro-batch, and accumulate weights each loss as a mean, so this is not the big batch's "
@@ -92,11 +91,11 @@ def _problems(readings: Sequence[LossReading], name: str, has_a_zero: bool) -> I
                 yield _Problem(_UNREAD)
             elif _is_surely_a_sum(column, rows):
                 yield _Problem(f"{what} {_SUMMED}", is_sure=True)
-            elif sizes := _sizes_at_odds(counts, column, len(columns)):
-                message = _message(name, what, counts, sizes) + _SEVERAL * (len(columns) > 1)
-                yield _Problem(message, is_sure=True)
-            elif not any(_in_proportion(counts, sizes, _tolerance(column[0])) for sizes in _ways_to_read(column)):
-                yield _Problem(f"accumulate can't tell whether {name} is what {what} divides by")
+            elif not any(_in_proportion(counts, sizes, column[0]) for sizes in _ways_to_read(column)):
+                if sizes := _sizes_at_odds(counts, column, len(columns)):
+                    yield _Problem(_message(name, what, counts, sizes) + _SEVERAL * (len(columns) > 1), is_sure=True)
+                else:
+                    yield _Problem(f"accumulate can't tell whether {name} is what {what} divides by")
             elif all(map(_may_be_a_sum, column, counts)) and set(counts) != {1}:
                 yield _Problem(f"accumulate can't tell whether {what} is a mean, as it must be, or a sum")
             elif has_a_zero and any(map(_adds_up_more, column, counts)):
@@ -148,19 +147,15 @@ def _is_just_the_count(reading: LossReading) -> bool:
 
 
 def _sizes_at_odds(counts: Sequence[float], column: Sequence[Reduced], terms: int) -> list[float] | None:
-    """Return what one term divided by in each micro-batch, if that is surely not in proportion to the counts."""
-    first, tried = column[0], []
-    for sizes in _ways_to_read(column):
-        if _in_proportion(counts, sizes, _tolerance(first)):
-            return None
-        tried.append(sizes)
+    """Return what a term divided by in each micro-batch, if that is sure. No way to read it fits the counts."""
+    first, tried = column[0], list(_ways_to_read(column))
     if not all(mask for term in column for mask in term.masks) or not all(map(all, tried)):
         return None
     for place in range(len(first.scales)):
         divisors = [_as_divisor(term.scales[place]) for term in column]
         # As in `sum(losses) / len(losses)`, where each of those losses is a mean over something else.
         is_telling = _varies(divisors) or divisors == counts or divisors[0] == terms
-        if is_telling and _in_proportion(counts, divisors, _tolerance(first)):
+        if is_telling and _in_proportion(counts, divisors, first):
             return None
     if varying := [sizes for sizes in tried if _varies(sizes)]:
         return varying[0]
@@ -192,9 +187,9 @@ def _tolerance(term: Reduced) -> float:
     return max([SAME_COUNT, *(COUNT_ROUNDINGS * torch.finfo(dtype).eps for dtype in halves)])
 
 
-def _in_proportion(counts: Sequence[float], sizes: Sequence[float], tolerance: float) -> bool:
+def _in_proportion(counts: Sequence[float], sizes: Sequence[float], term: Reduced) -> bool:
     ratios = [size / count for count, size in zip(counts, sizes, strict=True)]
-    return not max(ratios) > min(ratios) * (1 + tolerance)
+    return not max(ratios) > min(ratios) * (1 + _tolerance(term))
 
 
 def _varies(sizes: Sequence[float]) -> bool:

@@ -1,20 +1,19 @@
 """The gradient cache of Gao et al. (2021), for losses that compare samples with one another."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from accumlab._device import RandomState
-from accumlab._torch_private import is_compiled
 from accumlab._training import Batch, Encode, JointLoss, scalar, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning, NotExactError
 from accumlab.exact.plan import Plan, autocast_off
 from accumlab.exact.replay import Replay, nearly_equal
-from accumlab.exact.separation import CallWatcher
+from accumlab.exact.separation import CallWatcher, can_be_watched
 from accumlab.exact.side_effects import weights_and_hooks_checked
 from accumlab.exact.window import lengths_in
 from accumlab.trace.events import exact_window
@@ -56,32 +55,41 @@ class _Cache:
     def fill(self) -> None:
         """Keep each micro-batch's outputs. Autograd stays on, so that both passes pick the same kernels."""
         plan = self.plan
-        for index, batch in enumerate(plan.batches):
-            self.latest, watcher = (), CallWatcher(batch)
-            # The watcher slows every operation, and a compiler would have to trace it.
-            is_watched = index == 0 and not any(map(is_compiled, plan.modules))
-            with self.replay.first(index):
-                with watcher if is_watched else nullcontext(), _batchnorm_layers_noted(plan.model, watcher):
-                    self.latest = _as_tuple(self.encode(plan.model, batch))
-                plan.require_synchronised(plan.look_at(self.latest))
-                self._require_separate_samples(watcher, batch)
-            self.leaves.append(list(map(_leaf, self.latest)))
+        with _batchnorm_layers_noted(plan):
+            for index, batch in enumerate(plan.batches):
+                self.latest = ()
+                with self.replay.first(index):
+                    is_watched = index == 0 and can_be_watched(plan)
+                    self.latest = self._encode_and_watch(batch) if is_watched else self._encode(batch)
+                    plan.require_synchronised(plan.look_at(self.latest))
+                    self._require_no_batchnorm()
+                self.leaves.append(list(map(_leaf, self.latest)))
 
-    def _require_separate_samples(self, watcher: CallWatcher, batch: Batch) -> None:
-        if watcher.saw_batchnorm or self.plan.has_batchnorm:
+    def _encode(self, batch: Batch) -> Sequence[Tensor]:
+        return _as_tuple(self.encode(self.plan.model, batch))
+
+    def _require_no_batchnorm(self) -> None:
+        if self.plan.has_batchnorm:
             self.plan.inexact(
                 "accumulate_coupled can't be exact, because encode runs BatchNorm in train mode, which sees one "
                 "micro-batch at a time: put it in eval mode, or use GroupNorm or LayerNorm",
                 BatchNormWarning,
             )
-        watcher.judge_statistics(self.plan, self.latest, len(self.latest[0]))
+
+    def _encode_and_watch(self, batch: Batch) -> Sequence[Tensor]:
+        """Encode a micro-batch, and refuse outputs that depend on how the window is split."""
+        with CallWatcher(batch) as watcher:
+            outputs = self._encode(batch)
+        self.plan.has_batchnorm |= watcher.saw_batchnorm
+        watcher.judge_statistics(self.plan, outputs, len(outputs[0]))
         samples = lengths_in(batch)
         joined = {pieces * rows for pieces, rows in watcher.concatenations if rows in samples} - samples
-        if self.plan.is_split and any(len(output) in joined for output in self.latest):
+        if self.plan.is_split and any(len(output) in joined for output in outputs):
             self.plan.inexact(
                 "encode joins several views of its samples in one tensor, so the window's rows would come in another "
                 "order than the big batch's: return each view as a tensor of its own, as `output.chunk(2)` does"
             )
+        return outputs
 
     def columns(self) -> list[Tensor]:
         """Return each of the outputs, concatenated over all micro-batches of all ranks."""
@@ -102,7 +110,7 @@ class _Cache:
         outputs, self.latest = self.latest, ()
         if not outputs:
             self.replay.rewind(index)
-            outputs = _as_tuple(self.encode(self.plan.model, self.plan.batches[index]))
+            outputs = self._encode(self.plan.batches[index])
             self.replay.require_same(self.leaves[index], outputs)
         return outputs
 
@@ -140,9 +148,9 @@ def _as_tuple(encoded: Any) -> tuple[Tensor, ...]:
 
 
 @contextmanager
-def _batchnorm_layers_noted(model: nn.Module, watcher: CallWatcher) -> Iterator[None]:
+def _batchnorm_layers_noted(plan: Plan) -> Iterator[None]:
     """Note when a BatchNorm layer runs. One that only joint_loss uses sees the whole window, and is fine."""
     with ExitStack() as hooks:
-        for module in filter(uses_batch_statistics, model.modules()):
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(watcher, "saw_batchnorm", True)))
+        for module in filter(uses_batch_statistics, plan.modules):
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_: setattr(plan, "has_batchnorm", True)))
         yield

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accumlab._nodes import op_of
-from accumlab._torch_private import Node, saved_value, tensors_in
-from accumlab._training import Batch
+from accumlab._torch_private import Node, is_compiled, saved_value, tensors_in
+from accumlab._training import Batch, LossFn
 from accumlab.exact.plan import Plan
 from accumlab.exact.window import identical, lengths_in, tensors_of
 from accumlab.losses.coupling import Link, is_plainly_separate, link_in, nodes_near
@@ -120,6 +120,8 @@ class CallWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():  # the rest would break the graph of a compiled function
+            return result
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor in self._from_batch]
         if func is F.batch_norm or func is torch.batch_norm:
             is_training = bool(args[5] if len(args) > 5 else kwargs.get("training"))
@@ -153,3 +155,27 @@ class CallWatcher(TorchFunctionMode):
                 )
             else:
                 plan.not_checked(f"the forward pass calls `{function}`, perhaps across its micro-batch's samples")
+
+
+def can_be_watched(plan: Plan) -> bool:
+    """Return False for code that is known to be compiled, because a watcher would have it compiled twice."""
+    return not plan.is_compiled and not any(map(is_compiled, plan.modules))
+
+
+def watched_loss(plan: Plan, loss_fn: LossFn, batch: Batch, count: float) -> Any:
+    """Return `loss_fn`'s result, and refuse it if it depends on a statistic of the micro-batch.
+
+    Watching slows every operation, so a loss that has passed is not watched again with this model.
+    """
+    function = getattr(loss_fn, "func", loss_fn)  # through a partial
+    check = getattr(function, "__code__", type(function)), plan.model.training
+    if check in plan.done_once or not plan.is_split or not can_be_watched(plan):
+        return loss_fn(plan.model, batch)
+    with CallWatcher(batch) as watcher:
+        losses = loss_fn(plan.model, batch)
+    watcher.judge_statistics(plan, losses, count)
+    plan.has_batchnorm |= watcher.saw_batchnorm
+    has_one_sample = lengths_in(batch) == {1}  # no statistic of the batch shows in one sample
+    if not (plan.has_batchnorm or plan.is_inexact or has_one_sample):
+        plan.done_once.add(check)
+    return losses

@@ -1,7 +1,7 @@
 """What makes several passes differ from one: batch statistics, changes to buffers and weights, and nonlinear hooks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from accumlab._training import Batch, LossFn, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning
 from accumlab.exact.plan import Plan
 from accumlab.exact.replay import SavedBuffer, nearly_equal
-from accumlab.exact.separation import CallWatcher
+from accumlab.exact.separation import watched_loss
 from accumlab.exact.window import identical
 
 HOOK_FACTOR = -1024.0  # a hook that is linear gives this many times as much for this many times the gradient
@@ -26,7 +26,8 @@ class SideEffects:
     def __init__(self, plan: Plan, passes: Sequence[int]) -> None:
         """`passes` has each rank's number of forward passes."""
         self.plan, self.passes = plan, passes
-        self.passes_made, self.saw_batchnorm = 0, False
+        self.passes_made = 0
+        self.watched_pass = min(2, passes[plan.ranks.rank])  # the first shows whether the loss is compiled
         self.buffers = [
             SavedBuffer(module, name, buffer)
             for module, name, buffer in (plan.buffers if plan.is_split else ())
@@ -48,23 +49,15 @@ class SideEffects:
         for buffer in self.statistics if kind else ():
             buffer.tensor.copy_(buffer.start)
 
-    def forward(self, loss_fn: LossFn, batch: Batch, count: float) -> Any:
-        """Return `loss_fn`'s result for a micro-batch, and note what the pass did."""
+    def forward(self, loss_fn: LossFn, batch: Batch, counts: Iterable[float]) -> Any:
+        """Return `loss_fn`'s result for a micro-batch whose terms have these counts, and note what the pass did."""
         for vector in self.vectors:
             vector.now().copy_(vector.start)
         self.passes_made += 1
-        # The watcher slows every operation, and a compiler would have to trace it. Pass 1 shows if there is one.
-        if self.passes_made == 2 and not self.plan.is_compiled:
-            check = getattr(loss_fn, "__code__", type(loss_fn)), self.plan.model.training
-            if check not in self.plan.done_once:
-                with CallWatcher(batch) as watcher:
-                    losses = loss_fn(self.plan.model, batch)
-                watcher.judge_statistics(self.plan, losses, count)
-                self.saw_batchnorm = watcher.saw_batchnorm
-                if not (self.saw_batchnorm or self.plan.is_inexact):
-                    self.plan.done_once.add(check)
-                return losses
-        losses = loss_fn(self.plan.model, batch)
+        if self.passes_made == self.watched_pass:
+            losses = watched_loss(self.plan, loss_fn, batch, max(counts))
+        else:
+            losses = loss_fn(self.plan.model, batch)
         if self.passes_made == 1:
             buffers = map(SavedBuffer.now, self.others)
             self.after_one_pass = [None if buffer is None else buffer.detach().clone() for buffer in buffers]
@@ -93,7 +86,7 @@ class SideEffects:
         layers = [layer for layer in self.layers if layer not in idle]
         if max(self.passes) == 1:  # SyncBatchNorm then sees the whole window
             layers = [layer for layer in layers if not isinstance(layer, nn.SyncBatchNorm)]
-        if layers or self.saw_batchnorm or self.plan.has_batchnorm:
+        if layers or self.plan.has_batchnorm:
             what = type(layers[0]).__name__ if layers else "F.batch_norm, or a BatchNorm layer outside `model`,"
             self.plan.inexact(
                 f"{what} normalises each micro-batch by itself, so this is not the big batch's gradient: pass "

@@ -1,6 +1,5 @@
 """See whether a term compares a batch's samples with each other, between the model's last layer and the loss."""
 
-import ctypes
 import math
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -18,6 +17,7 @@ from accumlab._nodes import (
     op_of,
     parents_of,
     readable,
+    signed,
 )
 from accumlab._torch_private import Node, output_shape, saved_value
 from accumlab.losses.terms import LOSS_REDUCTIONS, Coupling
@@ -165,8 +165,7 @@ def _crosses_samples(node: Node) -> bool:
     """Return whether the node works along its input's first dimension, or along all of them."""
     shape, saved = input_shape(node), saved_value(node, "dims" if op_of(node) in ("Roll", "Flip") else "dim")
     dims = [saved] if isinstance(saved, int) else saved or [0]
-    # A node reports a negative dimension unsigned.
-    return bool(shape) and shape[0] > 1 and any(ctypes.c_int64(dim).value % len(shape) == 0 for dim in dims)
+    return bool(shape) and shape[0] > 1 and any(signed(dim) % len(shape) == 0 for dim in dims)
 
 
 def _is_total(node: Node) -> bool:

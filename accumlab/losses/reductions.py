@@ -3,7 +3,6 @@
 Numbers stay the tensors that they are, so that reading them doesn't make the host wait for a GPU.
 """
 
-import ctypes
 import math
 from collections.abc import Iterator
 from itertools import takewhile
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from accumlab._nodes import RESHAPES, chain_below, constant_of, input_shape, op_of, parents_of, readable
+from accumlab._nodes import RESHAPES, chain_below, constant_of, input_shape, op_of, parents_of, readable, signed
 from accumlab._torch_private import Node, output_shape
 from accumlab.losses.coupling import is_layer, nodes_near
 from accumlab.losses.splitting import Scaling
@@ -67,7 +66,7 @@ def masks_below(node: Node) -> Iterator[Tensor]:
         elif op == "Where" and (mask := readable(below, "condition")) is not None:
             yield from (mask, ~mask)
         elif op.startswith("NllLoss") and (target := readable(below, "target")) is not None:
-            yield target != ctypes.c_int64(readable(below, "ignore_index")).value  # a node reports -100 unsigned
+            yield target != signed(readable(below, "ignore_index"))
 
 
 def _with_what_is_below(node: Node, found: Reduced) -> Reduced:

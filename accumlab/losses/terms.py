@@ -33,7 +33,7 @@ class Coupling(IntEnum):
     SPREAD = auto()  # a variance over the batch
     SHARES = auto()  # a mean over the batch, times weights that may be shares of the batch too
     MIXED = auto()  # a sort, a softmax or the like along a tensor's rows, or a nonlinear function of their sums
-    SPLICED = auto()  # such a table, of rows with a graph and rows that were computed earlier without one
+    SPLICED = auto()  # a table of pairs, from rows with a graph and rows that were computed earlier without one
     UNCLEAR = auto()  # it may, and it may not
 
 

@@ -60,6 +60,16 @@ def test_reproduces_the_two_rank_figure_in_accelerates_guide(workers):
     assert workers.run(step) == [pytest.approx([0.2117, 0.3172], abs=5e-5)] * 2
 
 
+def test_a_statistic_of_the_batch_is_refused_with_one_micro_batch_a_rank(workers):
+    def step(rank, device):
+        ddp, batch = DistributedDataParallel(mlp().to(device)), samples(4, device=device)
+        with pytest.raises(NotExactError, match="a variance over the batch"):
+            accumulate(ddp, lambda model, batch: (model(batch[0]) / batch[0].std()).mean(), [batch], labels)
+        return [parameter.grad for parameter in ddp.parameters()]
+
+    assert workers.run(step) == [[None] * 4] * 2
+
+
 def test_chained_wrappers_a_sparse_embedding_and_two_calls(workers):
     def step(rank, device):
         torch.manual_seed(0)

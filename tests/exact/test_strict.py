@@ -1,6 +1,7 @@
 """The big batch decides: a window that gives its gradient is never refused, and one that is known not to always is."""
 
 import copy
+import functools
 import itertools
 import warnings
 
@@ -202,6 +203,44 @@ def test_a_detectors_background_in_a_micro_batch_without_positives():
     model.zero_grad()
     accumulate(model, lambda *given: detect(*given, 1e-6), split(batch, 4), lambda batch: int(batch[1].sum()) + 1e-6)
     assert error(model, reference) < 1e-5
+
+
+def with_advantages(model, batch):
+    return (each(model, *batch) * standardised(batch[0][:, 0])).mean()
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_statistic_of_the_batch_is_refused_beside_exact_batchnorm(keeps):
+    model = mlp(nn.BatchNorm1d(6))
+    options = {"exact_batchnorm": True, "keep_outputs": [model[0]] * keeps}
+    assert assert_refused(model, with_advantages, "a variance", **options) > 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*measure whether")
+def test_a_window_in_which_a_statistic_cannot_show_does_not_excuse_the_next():
+    def centred(model, batch):
+        return (each(model, *batch) / (1 + batch[0][:, 0].std(correction=0))).mean()
+
+    model = mlp()
+    accumulate(model, centred, split(samples(4), 4), labels)
+    accumulate(model, centred, split(samples(5), 4), labels)
+    with pytest.raises(NotExactError, match="a variance"):
+        accumulate(model, centred, split(samples(8), 4), labels)
+
+
+def test_one_partial_that_passes_does_not_excuse_another():
+    model, window = mlp(), split(samples(8), 4)
+    accumulate(model, functools.partial(cross_entropy), window, labels)
+    with pytest.raises(NotExactError, match="a variance"):
+        accumulate(model, functools.partial(with_advantages), window, labels)
+
+
+def test_a_function_that_is_compiled_whole_can_run_while_it_is_watched():
+    encode = torch.compile(lambda model, batch: model(batch[0]), backend="aot_eager", fullgraph=True)
+    model, batch = mlp(), samples(12)
+    reference, _ = big_batch(model, lambda model, batch: model(batch[0]).var(), batch)
+    accumulate_coupled(model, encode, torch.var, split(batch, 4))
+    assert error(model, reference) < 1e-12
 
 
 def test_an_encoder_that_normalises_its_micro_batch_is_refused():

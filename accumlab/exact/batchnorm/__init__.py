@@ -32,7 +32,7 @@ from accumlab.trace.events import exact_window
 
 def run(plan: Plan, terms: Terms, loss_fn: LossFn, keep_outputs: Sequence[nn.Module]) -> None:
     """Add the big batch's gradient to `.grad`, and move the running statistics as the big batch would."""
-    trace = ForwardTrace(plan, loss_fn, keep_outputs)
+    trace = ForwardTrace(plan, loss_fn, keep_outputs, max(terms.counts[0].values()))
     # A compiled function inside loss_fn would hide its calls.
     with exact_window(), eager_only(), Replay(plan, "exact_batchnorm") as replay:
         passes = _Passes(plan, terms, trace, replay)

@@ -17,6 +17,7 @@ from accumlab._training import LossFn
 from accumlab.exact.batchnorm.sites import BatchNormSite, Call, Intercept, inside_checkpoint
 from accumlab.exact.errors import NotExactError
 from accumlab.exact.plan import Plan
+from accumlab.exact.separation import watched_loss
 
 SAMPLED = 64  # numbers of a call's input that are kept, to see whether a later pass repeats it
 Visit = Callable[[BatchNormSite, Tensor, Call], Tensor]
@@ -101,8 +102,9 @@ class StopPass(BaseException):
 class ForwardTrace:
     """Runs forward passes, and holds each to the BatchNorm calls and the kept layers of the first."""
 
-    def __init__(self, plan: Plan, loss_fn: LossFn, keep_outputs: Sequence[nn.Module]) -> None:
-        self.plan, self.loss_fn = plan, loss_fn
+    def __init__(self, plan: Plan, loss_fn: LossFn, keep_outputs: Sequence[nn.Module], count: float) -> None:
+        """`count` is the first micro-batch's."""
+        self.plan, self.loss_fn, self.count = plan, loss_fn, count
         self.names = {module: name for name, module in plan.model.named_modules() if module in keep_outputs}
         self.sites: list[BatchNormSite] = []
         self.kept_layers: list[KeptLayer] = []
@@ -153,7 +155,10 @@ class ForwardTrace:
         with ExitStack() as stack, Intercept(walker.normalise) as intercept:
             for module, name in self.names.items():  # a hook could change a layer's output, but not spare its work
                 stack.enter_context(replaced(module, "forward", partial(walker.run_layer, name, module.forward)))
-            losses = self.loss_fn(self.plan.model, self.plan.batches[index])
+            if discover:
+                losses = watched_loss(self.plan, self.loss_fn, self.plan.batches[index], self.count)
+            else:
+                losses = self.loss_fn(self.plan.model, self.plan.batches[index])
         if (walker.position, walker.place) != (len(self.sites), len(self.kept_layers)):
             raise calls_differ()
         if any(id(site.call.running_mean) in intercept.statistics_read for site in self.sites):

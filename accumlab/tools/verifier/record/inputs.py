@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from accumlab._nodes import is_leaf, walk
+from accumlab._nodes import is_leaf, op_of, walk
 from accumlab._torch_private import is_plain, saved_value
 from accumlab.tools.verifier.record.sketch import numpy_copy
 from accumlab.tools.verifier.runs import Input
@@ -53,7 +53,7 @@ def from_graph(roots: Sequence[Any], call: int) -> list[Input]:
     """Return the constants that backward will multiply with. They are the samples of a model that is no module."""
     found = []
     for node in walk(getattr(root, "grad_fn", None) for root in roots):
-        operation = type(node).__name__.partition("Backward")[0]
+        operation = op_of(node)
         scales_a_weight = operation == "Mul" and any(is_leaf(parent) for parent, _ in node.next_functions)
         if operation not in WITH_WEIGHTS and not scales_a_weight:
             continue

@@ -9,7 +9,6 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import compress
 from types import GetSetDescriptorType
 from typing import Any
 
@@ -51,16 +50,17 @@ class _Saved:
         self._tensors: dict[int, _SavedTensor] = {}
         self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy, to be put back whole
         self._entries: list[tuple[Any, Any, Any]] = []  # a container, a key and its value, to be put back singly
-        self._objects, self._types = objects, list(map(type, objects))
-        kinds = set(self._types)
+        self._by_kind: dict[type, list[Any]] = defaultdict(list)
+        for thing in objects:  # only once, because a notebook has half a million
+            self._by_kind[type(thing)].append(thing)
+        kinds = set(self._by_kind)
         self._tensor_kinds = {kind for kind in kinds if issubclass(kind, Tensor)}
         stateful_kinds = {kind for kind in kinds if issubclass(kind, STATEFUL)}
-        found = self._of_kinds(self._tensor_kinds | stateful_kinds)
-        self._classes = [(each, type(each)) for each in found if type(each) in stateful_kinds and not _is_lazy(each)]
+        self._classes = [(each, type(each)) for each in self._of_kinds(stateful_kinds) if not _is_lazy(each)]
         for thing, _ in self._classes:
             self._save(vars(thing))
         in_modules = len(self._tensors)
-        tensors = [each for each in found if type(each) in self._tensor_kinds and _is_readable(each)]
+        tensors = list(filter(_is_readable, self._of_kinds(self._tensor_kinds)))
         weights = [each for each in tensors if each.requires_grad or isinstance(each, nn.Parameter)]
         for weight in weights:
             self._save(weight)
@@ -71,7 +71,7 @@ class _Saved:
             self._save(average)
         if self._classes or weights:
             self._save_holders(kinds, stateful_kinds, has_loose_tensors=len(self._tensors) > in_modules)
-        del self._objects, self._types
+        del self._by_kind
 
     def restore(self) -> None:
         for thing, kind in self._classes:
@@ -111,11 +111,11 @@ class _Saved:
                 self._save(value)
 
     def _of_kinds(self, kinds: set[type]) -> list[Any]:
-        return list(compress(self._objects, map(kinds.__contains__, self._types)))
+        return [thing for kind in kinds for thing in self._by_kind[kind]]
 
     def _save_holders(self, kinds: set[type], stateful_kinds: set[type], has_loose_tensors: bool) -> None:
         """Cover `shadow[name] = ...`, and the counters of an average or a schedule that is a class of the user's."""
-        containers = self._of_kinds({dict, list}) if has_loose_tensors else []
+        containers = filter(None, self._of_kinds({dict, list})) if has_loose_tensors else ()
         holders = {id(each): each for each in containers if self._holds_a_tensor(each)}
         for key, holder in holders.items():
             if key not in self._containers:

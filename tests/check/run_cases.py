@@ -4,6 +4,8 @@ python tests/check/run_cases.py FOLDER            print each script's report, as
 python tests/check/run_cases.py FOLDER --score    print those that are not as their comments say, and the totals
 """
 
+import ast
+import gc
 import importlib
 import importlib.util
 import json
@@ -30,6 +32,12 @@ PEERS = ("accelerate", "transformers", "lightning")
 
 def needs(script):
     return [name for name in PEERS if re.search(rf"^(from|import) {name}\b", script.read_text(), re.M)]
+
+
+def imports_of_peers(script):
+    """Transformers loads a class only when it is named, which would take seconds in each fork."""
+    imports = (node for node in ast.parse(script.read_bytes()).body if isinstance(node, ast.Import | ast.ImportFrom))
+    return "\n".join(line for line in map(ast.unparse, imports) if line.split()[1].startswith(PEERS))
 
 
 def marks(script, pattern):
@@ -109,8 +117,8 @@ def run(folder, each=check):
     importlib.import_module("accumlab.tools.checker.record")
     for script in sorted(folder.rglob("*.py"), key=lambda script: (len(needs(script)), script)):
         if all(map(importlib.util.find_spec, needs(script))):
-            for name in needs(script):
-                importlib.import_module(name)
+            exec(imports_of_peers(script), {})
+            gc.freeze()  # a collection in the fork would copy every page of the heap
             yield script, each(script)
 
 

@@ -5,6 +5,7 @@ tensors or read by NumPy, they draw from a generator of their own, and their bac
 Importing this module makes it torch's accelerator, for the rest of the process.
 """
 
+import ctypes
 import os
 import subprocess
 import warnings
@@ -20,11 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 NAME = "standin"
 aten = torch.ops.aten
-_CPU, _CPU_KEYS = torch.device("cpu"), torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-_empty, _point = torch.empty, aten.set_.source_Storage_storage_offset.redispatch
 _generator = torch.Generator()
-_lacking = set()  # dtypes, and names of operations
 
 
 class _Module(_DummyBackendModule):
@@ -59,149 +56,62 @@ class _Module(_DummyBackendModule):
         """Nothing is ever cached."""
 
 
-def _compiled_guard():
-    source, home = Path(__file__).with_name("stand_in_guard.cpp"), Path(torch.__file__).parent
+def _compiled():
+    source, home = Path(__file__).with_suffix(".cpp"), Path(torch.__file__).parent
     built = source.parents[2] / "build" / f"stand_in-{torch.__version__}-{zlib.crc32(source.read_bytes())}.so"
     if not built.exists():
         built.parent.mkdir(exist_ok=True)
         draft = built.with_suffix(f".{os.getpid()}")
-        paths = [f"-I{home / 'include'}", f"-L{home / 'lib'}"]
-        subprocess.run(["c++", "-std=c++20", "-shared", "-fPIC", source, *paths, "-lc10", "-o", draft], check=True)
+        linking = [f"-I{home / 'include'}", f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"]
+        subprocess.run(["c++", "-std=c++20", "-O1", "-shared", "-fPIC", source, *linking, "-o", draft], check=True)
         draft.replace(built)
     return built
 
 
 _setup_privateuseone_for_python_backend(NAME, _Module())
-torch.ops.load_library(_compiled_guard())
+_native = ctypes.PyDLL(_compiled())
+_native.set_generator(ctypes.c_void_p(_generator._cdata))
 torch.accelerator.empty_cache = torch.standin.empty_cache  # torch's own asks for an allocator, which this lacks
 DEVICE = torch.device(NAME, 0)
 
 
 @contextmanager
-def lacking(*things):
-    """Refuse these dtypes and operations in the block, as a lesser device does."""
-    _lacking.update(things)
+def lacking(*names):
+    """Refuse these operations and dtypes in the block, as a lesser device does. float64's name is "Double"."""
+    _native.set_lacking(f" {' '.join(names)} ".encode())
     try:
         yield
     finally:
-        _lacking.clear()
+        _native.set_lacking(b"")
 
 
-# Two tensors over the same bytes, one on each side. A device's storage keeps the CPU's alive, as its `host`.
-
-
-def _on_host(tensor):
-    storage = tensor.untyped_storage()
-    host = getattr(storage, "host", None)
-    if host is None:  # torch.save makes such storages
-        host = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
-    twin = _empty(0, dtype=tensor.dtype).set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())
-    return twin.conj() if tensor.is_conj() else twin
-
-
-def _storage_over(host):
-    storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), DEVICE, host.nbytes())
-    storage.host = host
-    return storage
-
-
-def _on_device(twin, tensor=None):
-    if twin.dtype in _lacking:
-        raise TypeError(f"the stand-in device doesn't support {twin.dtype}")
-    tensor = torch._C._acc.create_empty_tensor((0,), twin.dtype) if tensor is None else tensor
-    _point(_CPU_KEYS, tensor, _storage_over(twin.untyped_storage()), twin.storage_offset(), twin.shape, twin.stride())
-    return tensor
+def _on_device(host):
+    """Return a storage on the device with a copy of the bytes of one on the CPU."""
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(host).to(DEVICE).untyped_storage()
 
 
 def _clone_storage(storage, clone=torch.UntypedStorage.clone):
-    """For `deepcopy`. torch's own way needs an allocator, which can't be written in Python."""
-    return _storage_over(clone(storage.host)) if storage.device == DEVICE else clone(storage)
+    """For `deepcopy`. torch's own way needs an allocator, which this device lacks."""
+    if storage.device != DEVICE:
+        return clone(storage)
+    host = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    return _on_device(host)
 
 
 torch.UntypedStorage.clone = _clone_storage
 torch.serialization.register_package(
-    0, lambda _: None, lambda host, location: _storage_over(host) if location.startswith(NAME) else None
+    0, lambda _: None, lambda host, location: _on_device(host) if location.startswith(NAME) else None
 )
 
 
-class _Kernel:
-    """Runs one operation's CPU kernel on the twins of its arguments."""
-
-    def __init__(self, operation):
-        self.operation, self.name = operation, operation.overloadpacket.__name__
-        self.names = [argument.name for argument in operation._schema.arguments]
-        self.written = {a.name for a in operation._schema.arguments if a.alias_info and a.alias_info.is_write}
-        takes_numbers = torch._C._should_allow_numbers_as_tensors(self.name)
-        kinds = [] if takes_numbers else [str(argument.type) for argument in operation._schema.arguments]
-        self.tensors = [place for place, kind in enumerate(kinds) if kind == "Tensor"]
-        self.is_random = torch.Tag.nondeterministic_seeded in operation.tags
-
-    def __call__(self, *args, **kwargs):
-        if self.name in _lacking:
-            raise NotImplementedError(f"the stand-in device doesn't implement {self.operation}")
-        changed = {}  # the arguments that it writes to, by the ids of their twins
-        with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST):
-            args = [self._argument(name, value, changed) for name, value in zip(self.names, args, strict=False)]
-            kwargs = {name: self._argument(name, value, changed) for name, value in kwargs.items()}
-            result = self._draw(args, kwargs) if self.is_random else self._overload(args)(*args, **kwargs)
-            for twin, tensor in changed.values():
-                if twin.device != tensor.device and (twin.shape, twin.stride()) != (tensor.shape, tensor.stride()):
-                    _on_device(twin, tensor)  # it was resized
-            return self._result(result, changed)
-
-    def _argument(self, name, value, changed):
-        if isinstance(value, list):
-            return [self._argument(name, item, changed) for item in value]
-        if isinstance(value, torch.device):
-            return _CPU
-        if isinstance(value, torch.Generator):
-            raise RuntimeError(f"Expected a '{NAME}' device type for generator but found 'cpu'")
-        if not isinstance(value, Tensor):
-            return value
-        is_scalar = value.ndim == 0 and name not in self.written
-        is_index = name == "indices" and "index" in self.name
-        if value.is_cpu and not (is_scalar or is_index or self.name == "copy_"):
-            raise RuntimeError(
-                f"Expected all tensors to be on the same device, but {self.operation} got `{name}` on the cpu, "
-                f"and others on {DEVICE}"
-            )
-        twin = value if value.is_cpu else _on_host(value)
-        if name in self.written:
-            changed[id(twin)] = twin, value
-        return twin
-
-    def _overload(self, args):
-        """The 2 in `x % 2` arrives as a number again, which only another overload takes."""
-        has_a_number = any(isinstance(args[place], int | float) for place in self.tensors if place < len(args))
-        return self.operation.overloadpacket if has_a_number else self.operation
-
-    def _draw(self, args, kwargs):
-        cpus = torch.default_generator.get_state()
-        torch.default_generator.set_state(_generator.get_state())
-        try:
-            return self.operation(*args, **kwargs)
-        finally:
-            _generator.set_state(torch.default_generator.get_state())
-            torch.default_generator.set_state(cpus)
-
-    def _result(self, value, changed):
-        if isinstance(value, Tensor):
-            return changed[id(value)][1] if id(value) in changed else _on_device(value)
-        if isinstance(value, list | tuple):
-            return type(value)(self._result(item, changed) for item in value)
-        return value
-
-
-def _register_kernels(library):
+def _register_kernels():
     # These have no CPU kernel of their own, but would otherwise ask the device for one.
     others = ("aten::copy_", "aten::convolution", "aten::convolution_backward")
     for name in torch._C._dispatch_get_all_op_names():
         if name in others or name.startswith("aten::") and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
             packet, _, overload = name.removeprefix("aten::").partition(".")
-            operation = getattr(getattr(aten, packet), overload or "default")
-            touches_no_numbers = operation.is_view or packet in ("set_", "is_set_to")
-            kernel = partial(operation.redispatch, _CPU_KEYS) if touches_no_numbers else _Kernel(operation)
-            library.impl(operation, kernel, "PrivateUse1")
+            is_view = getattr(getattr(aten, packet), overload or "default").is_view
+            _native.register_kernel(name.encode(), not is_view and packet not in ("set_", "is_set_to"))
 
 
 # torch expects every accelerator to have fused cells for recurrent layers. cuDNN's warning is copied too.
@@ -306,7 +216,7 @@ def _register_autocast(library, everything):
 
 
 _LIBRARIES = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")  # kernels go when these do
-_register_kernels(_LIBRARIES[0])
+_register_kernels()
 _register_cells(_LIBRARIES[0])
 _LIBRARIES[0].impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
 _register_autocast(*_LIBRARIES)

@@ -18,7 +18,7 @@ from tests.platforms.stand_in import DEVICE
 # Lesson 08 works in other processes, and the libraries of 12 and 13 choose among the devices that they know.
 ON_A_DEVICE = [path for path in (*LESSONS, PLAYGROUND) if not path.name.startswith(("08", "12", "13"))]
 INSTALL = "import tests.platforms.stand_in"
-LIKE_MPS = (torch.float64, "batch_norm_update_stats")
+LIKE_MPS = ("Double", "batch_norm_update_stats")
 
 
 @pytest.mark.parametrize("path", ON_A_DEVICE, ids=lambda path: path.stem.split("_")[0])

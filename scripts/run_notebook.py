@@ -8,6 +8,8 @@ from typing import Any
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
+from scripts.forked_kernels import ForkingManager
+
 ROOT = Path(__file__).resolve().parent.parent
 SECONDS_FOR_A_CELL = 900
 
@@ -19,6 +21,7 @@ def run_notebook(notebook: Any, folder: Path | str, extension: str = "", allow_e
         notebook,
         timeout=SECONDS_FOR_A_CELL,
         allow_errors=allow_errors,
+        kernel_manager_class=ForkingManager,
         extra_arguments=[f"--ext={extension}"] if extension else [],
         record_timing=False,
         store_widget_state=False,

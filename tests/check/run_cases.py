@@ -84,20 +84,20 @@ def run_as_main(script):
     return int(hasattr(sys, "last_value"))
 
 
-def environments(script):
-    """As torchrun would set them for two ranks, if the script has any use for those."""
-    if "init_process_group" not in script.read_text():
-        return [{}]
+def two_ranks():
+    """Return the variables that torchrun would set for each rank."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "TORCHELASTIC_RUN_ID": "none"}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     shared["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     return [{**shared, "RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
 
 
 def in_forks(script, folder, main):
     """Call `main` in one fork for each rank, and return the worst status that it exits with."""
-    pids = [start(script, folder, environment, main) for environment in environments(script)]
+    environments = two_ranks() if "init_process_group" in script.read_text() else [{}]
+    pids = [start(script, folder, environment, main) for environment in environments]
     return max((os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids), key=abs)
 
 

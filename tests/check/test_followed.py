@@ -104,7 +104,7 @@ class Recorder:
 
 def train(script):
     if "transformers" in run_cases.needs(script):
-        from transformers import BertModel, LlamaModel, Trainer  # noqa: F401 (or each fork would load them again)
+        from transformers import BertModel, LlamaModel  # noqa: F401 (or each fork would load them again)
     run_cases.in_forks(script, script.parent, Recorder)
 
 

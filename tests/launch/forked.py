@@ -21,8 +21,10 @@ import torch
 
 from accumlab.cli import main
 from accumlab.tools.launch import child, program
+from tests.check.run_cases import two_ranks
 
 CAN_FORK = sys.platform == "linux" and not torch.cuda.is_available()  # with a GPU, autograd refuses to run in a fork
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
 @contextlib.contextmanager
@@ -57,9 +59,18 @@ def _start(command, **options):
         return subprocess.Popen(command, **options)
     python, *words = shlex.split(command) if options["shell"] else command
     assert python == sys.executable
-    fork = multiprocessing.get_context("fork").Process(target=_run_as_python, args=(words, options))
+    main = _run_as_torchrun if words[: len(TORCHRUN)] == TORCHRUN else _run_as_python
+    fork = multiprocessing.get_context("fork").Process(target=main, args=(words, options))
     fork.start()
     return SimpleNamespace(pid=fork.pid, poll=lambda: fork.exitcode, kill=fork.kill, wait=fork.join)
+
+
+def _run_as_torchrun(words, options):
+    """End as soon as one rank has failed, as torchrun does."""
+    for variables in two_ranks():
+        if not os.fork():
+            _run_as_python(words[len(TORCHRUN) :], options | {"env": options["env"] | variables})
+    os._exit(int(bool(os.wait()[1] or os.wait()[1])))
 
 
 def _run_as_python(words, options):

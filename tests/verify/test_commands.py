@@ -191,7 +191,8 @@ def test_a_second_training_that_is_no_rank_is_undecided(tmp_path):
         ("fsdp1", "undecided", "it uses FSDP1"),
     ],
 )
-def test_a_distributed_sampler_is_shortened_and_not_repaired(arguments, verdict, phrase, tmp_path):
+def test_a_distributed_sampler_is_shortened_and_not_repaired(arguments, verdict, phrase):
     program = f'"{PROGRAMS / "sampled.py"}"'
-    document = verify(tmp_path, f"{PYTHON} {program} right", f"{TORCHRUN} {program} {arguments}")
-    assert document["verdict"] == verdict and phrase in document["text"], document["text"]
+    with programs_in_forks():
+        result = verify_commands(f"{PYTHON} {program} right", f"{TORCHRUN} {program} {arguments}")
+    assert result.verdict == verdict and phrase in repr(result), result

@@ -9,6 +9,7 @@ import pytest
 
 import accumlab
 from accumlab.tools.verifier.commands import verify_commands
+from tests.launch.forked import programs_in_forks
 from tests.verify.test_commands import PYTHON, TORCHRUN
 
 FOLDER = Path(__file__).parents[1] / "check" / "reports"
@@ -29,7 +30,8 @@ def verdict_on(script, case, monkeypatch):
     if case["ranks"] == 1:
         return accumlab.verify(lambda: run(case["whole_args"]), lambda: run(case["split_args"]))
     whole, split = (" ".join([f'"{script}"', *case[key]]) for key in ("whole_args", "split_args"))
-    return verify_commands(f"{PYTHON} {whole}", f"{TORCHRUN} {split}")
+    with programs_in_forks():
+        return verify_commands(f"{PYTHON} {whole}", f"{TORCHRUN} {split}")
 
 
 @pytest.mark.parametrize(

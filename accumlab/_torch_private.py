@@ -1,6 +1,7 @@
 """Every use of a private torch name. tests/test_torch_private.py has a test for each function here."""
 
 import logging
+import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -24,6 +25,10 @@ Node = Any  # torch.autograd.graph.Node doesn't declare what each operation's no
 State = Literal["alive", "freed", "changed", "unknown"]
 BatchNorm = _BatchNorm
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # in which a module keeps those attributes
+DDP_SINK = "_DDPSink"  # the operation through which DDP passes a model's outputs
+GROUPED_PRODUCT = "_grouped_mm.default"  # the operation that multiplies by all experts of a mixture at once
+IN_PLACE_ON_A_LIST = re.compile(r"_foreach_\w+_\.")  # the names of such operations, which optimizers use
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # where those wrappers keep a module
 F = TypeVar("F", bound=Callable[..., Any])
 _STEP = torch.optim.Optimizer.profile_hook_step(len).__code__  # what torch wraps around every optimizer's step
 
@@ -139,7 +144,7 @@ def saved_slots(node: Node) -> Iterator[SavedSlot]:
 
 def is_compiled(module: nn.Module) -> bool:
     """Return whether the module came from `torch.compile(module)`, or has had `module.compile()` called."""
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return COMPILED_CHILD in module._modules or module._compiled_call_impl is not None
 
 
 def ddp_empty_forward(ddp: Any, output: Any) -> Any:

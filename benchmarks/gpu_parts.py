@@ -152,7 +152,7 @@ def check_cases(pattern, device):
     run_as_main = run_cases.run_as_main
     run_cases.run_as_main = lambda script: (torch.set_default_device(device), run_as_main(script))[1]
     for script in sorted((ROOT / "tests/check/cases").glob(f"{pattern}/*.py")):
-        if run_cases.needs(script) or len(run_cases.environments(script)) > 1:
+        if run_cases.needs(script) or run_cases.has_ranks(script):
             yield "skipped", f"{script.name} needs a framework or two ranks"
             continue
         result = run_cases.check(script)

@@ -1,4 +1,4 @@
-"""Run a notebook in a fresh kernel. The tests, the book and `start.py refresh` all use this."""
+"""Run a notebook in a kernel of its own. The tests, the book and `start.py refresh` all use this."""
 
 import os
 from collections.abc import Sequence

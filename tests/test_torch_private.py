@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.parallel.distributed import _DDPSink
 
 from accumlab import _torch_private as private
 
@@ -32,6 +34,19 @@ def test_module_tables():
     model = nn.Sequential(nn.BatchNorm1d(1, affine=False), nn.Linear(1, 1, bias=False))
     names = [name for module in model.modules() for table in private.MODULE_TABLES for name in vars(module)[table]]
     assert {"0", "1", "running_mean", "weight"} <= set(names)
+
+
+def test_the_names_of_operations():
+    assert _DDPSink.apply(lambda: mock.Mock(static_graph=False), leaf())[0].grad_fn.name().startswith(private.DDP_SINK)
+    assert torch.ops.aten._grouped_mm.default.__name__ == private.GROUPED_PRODUCT
+    assert private.IN_PLACE_ON_A_LIST.match(torch.ops.aten._foreach_add_.List.__name__)
+    assert not private.IN_PLACE_ON_A_LIST.match(torch.ops.aten._foreach_add.List.__name__)
+
+
+def test_the_names_of_wrapped_modules():
+    layer = nn.Linear(1, 1)
+    assert dict(torch.compile(layer, backend="eager").named_children()) == {private.COMPILED_CHILD: layer}
+    assert dict(checkpoint_wrapper(layer).named_children()) == {private.CHECKPOINTED_CHILD: layer}
 
 
 def test_dispatch_mode():

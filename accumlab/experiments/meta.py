@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accumlab._patching import wrapped
-from accumlab._torch_private import DispatchMode, map_leaves, tensors_in, written_by
+from accumlab._torch_private import GROUPED_PRODUCT, DispatchMode, map_leaves, tensors_in, written_by
 
 LARGEST_KNOWN = 1 << 24  # bytes: room for a batch's attention mask, and little enough to compute on any laptop
 # The operations that models spend their memory on, from the lists in torch.amp's documentation.
@@ -48,7 +48,7 @@ class KnownValues(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.__name__ == "_grouped_mm.default":  # a mixture of experts' product, which `meta` limits to bfloat16
+        if func.__name__ == GROUPED_PRODUCT:  # `meta` limits it to bfloat16
             halves = (tensor.bfloat16() for tensor in args[:2])
             return func(*halves, *args[2:], **kwargs).to(args[0].dtype)
         if not all(map(self._is_known, tensors_in((args, kwargs)))):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from accumlab._nodes import RESHAPES, chain_below, constant_of, input_shape, is_leaf, op_of, parents_of, readable, walk
-from accumlab._torch_private import Node, output_shape, sequence_number
+from accumlab._torch_private import DDP_SINK, Node, output_shape, sequence_number
 
 MOST_NODES = 2048  # additions and scalings at the top of a loss. With more, reading it would take too long
 _JOINS = {"Stack", "Cat"}
@@ -75,7 +75,7 @@ def _edges(node: Node) -> list[Edge]:
 def _linear(node: Node, output: int) -> Below | None:
     """If the node only adds or scales single numbers, return its inputs, each with what scales it."""
     op, edges = op_of(node), _edges(node)
-    if op == "_DDPSink":  # DDP passes a model's outputs through it
+    if op == DDP_SINK:
         return [(node.next_functions[output], ())]
     if op in ("Add", "Sub"):  # its result is a single number, so its operands are too
         return _smoothed(node) or _added(node)

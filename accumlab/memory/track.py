@@ -17,6 +17,7 @@ from accumlab._device import AllocatorPeak
 from accumlab._modules import ModuleLog, require_model
 from accumlab._text import format_bytes
 from accumlab._torch_private import (
+    IN_PLACE_ON_A_LIST,
     DispatchMode,
     dense_parts,
     in_backward,
@@ -29,8 +30,6 @@ from accumlab.memory.trace import MemoryTrace
 
 # These allocate a storage out of sight, and then hand it to a tensor. The last takes a loader's batches.
 _REBUILDERS = (Tensor.__deepcopy__.__code__, torch.load.__code__, rebuild_tensor.__code__)
-# Under a dispatch mode these don't count as changes, so autograd would miss an optimizer's update of a saved weight.
-_IN_PLACE_ON_A_LIST = re.compile(r"_foreach_\w+_\.")
 _COPIES_ONLY_THE_FORM = re.compile(r"\w+_like\.|new_")  # its shape, dtype or device
 
 
@@ -107,7 +106,8 @@ class _Counter(DispatchMode):
             before.update((id(arg), (arg, arg.nbytes())) for arg in args if isinstance(arg, torch.UntypedStorage))
 
         result = func(*args, **kwargs)
-        if _IN_PLACE_ON_A_LIST.match(func.__name__):
+        # Under a dispatch mode these don't count as changes, so autograd would miss an update of a saved weight.
+        if IN_PLACE_ON_A_LIST.match(func.__name__):
             increment_version(args[0])
 
         kind = "activations" if _is_recorded(func, inputs) else "gradients" if in_backward() else "other"

@@ -8,12 +8,12 @@ from accumlab.graph.nodes import Operation, Shape, States
 from accumlab.player.source import Source, Statement
 from accumlab.trace.log import Amount
 
-Turns = tuple[tuple[int, int], ...]  # each running loop's line and turn, outermost first
+Turns = tuple[tuple[int, int], ...]  # each running loop's line and iteration, outermost first
 
 
 @dataclass(frozen=True)
 class Position:
-    """Where the code is: at which statement, and in which turn of each loop."""
+    """Where the code is: at which statement, and in which iteration of each loop."""
 
     statement: Statement
     turns: Turns = ()
@@ -101,7 +101,7 @@ class Frame:
 
     @property
     def iteration(self) -> tuple[int, ...]:
-        """Each running loop's turn, from 1, outermost first."""
+        """Each running loop's iteration, from 1, outermost first."""
         return tuple(turn for _, turn in self.position.turns)
 
     @property

@@ -84,6 +84,10 @@ def run_as_main(script):
     return int(hasattr(sys, "last_value"))
 
 
+def has_ranks(script):
+    return "init_process_group" in script.read_text()
+
+
 def two_ranks():
     """Return the variables that torchrun would set for each rank."""
     with socket.socket() as probe:
@@ -96,7 +100,7 @@ def two_ranks():
 
 def in_forks(script, folder, main):
     """Call `main` in one fork for each rank, and return the worst status that it exits with."""
-    environments = two_ranks() if "init_process_group" in script.read_text() else [{}]
+    environments = two_ranks() if has_ranks(script) else [{}]
     pids = [start(script, folder, environment, main) for environment in environments]
     return max((os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids), key=abs)
 

@@ -13,6 +13,8 @@ from accumlab.course.exercises.observing import AnswerLog, AnswerWindow, LiveGra
 from accumlab.course.exercises.support import TOLERANCE, Wrong, matches, mix
 from accumlab.experiments.gradients import fit_weights, gradient_error
 
+CLIP_TOLERANCE = 1e-4  # clipping adds 1e-6 to the norm
+
 
 @dataclass(frozen=True)
 class Target:
@@ -187,7 +189,7 @@ def require_steps(seen: AnswerLog, wanted: int, given: str) -> None:
 def require_clipped(window: AnswerWindow, target: Target, max_norm: float) -> None:
     """Require the target, clipped to a `max_norm` below its norm. Check its scale first, with no clip to hide it."""
     gradient, whole = window.gradient, target.gradient
-    if matches(gradient, whole * max_norm / whole.norm(), 1e-4):  # clipping adds 1e-6 to the norm
+    if matches(gradient, whole * max_norm / whole.norm(), CLIP_TOLERANCE):
         return
     expected = f"the big batch's gradient, cut from a norm of {whole.norm():.3g} to {max_norm:g}{target.where}"
     got = f"a norm of {gradient.norm():.3g}"

@@ -15,14 +15,13 @@ from accumlab._text import format_numbers
 from accumlab._training import LossFn
 from accumlab.course.exercises import judging, support
 from accumlab.course.exercises.accumulating import step_targets, target_for
-from accumlab.course.exercises.judging import Target
+from accumlab.course.exercises.judging import CLIP_TOLERANCE, Target
 from accumlab.course.exercises.observing import AnswerLog
 from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.tasks import class_loss
 from accumlab.tools.checker import KINDS
 
 SCALE = 1024.0  # the GradScaler's, at the start
-CLIP_TOLERANCE = 1e-4  # clipping adds 1e-6 to the norm
 NO_CLIP = 1e9  # a max_norm that no gradient here reaches, even while it is scaled
 STEPS, MICRO_BATCH_SIZE = 3, 5
 VERDICTS = {

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accumlab._torch_private import is_plain, saved_buffers
+from accumlab._torch_private import CHECKPOINTED_CHILD, COMPILED_CHILD, is_plain, saved_buffers
 from accumlab._training import has_weights
 from accumlab.tools.checker.record.averages import is_dense
 from accumlab.tools.verifier.distance import are_equal, norm
@@ -19,7 +19,7 @@ from accumlab.tools.verifier.runs import Sketch, UntrainedTensor
 from accumlab.trace.variables import reachable
 
 # Under these names DDP, torch.compile, Fabric and activation checkpointing keep the module that they wrap.
-WRAPPED = {"module", "_orig_mod", "_forward_module", "_original_module", "_checkpoint_wrapped_module"}
+WRAPPED = {"module", COMPILED_CHILD, "_forward_module", "_original_module", CHECKPOINTED_CHILD}
 AVERAGES_REACH = 1.1  # an average is no further from a weight than that weight's own past is, give or take the sketch
 
 

@@ -13,9 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from accumlab.tools.verifier.runs import FutureRates
 from accumlab.trace import events
 
-# A forecast goes on for this many steps and a quarter more, after the rate first falls. By then, a schedule of another
-# length has shown itself.
-FEWEST_STEPS = 500
+# A forecast goes on to this multiple of the step at which the rate first falls, and this many steps more. By then, a
+# schedule of another length has shown itself.
+OVERRUN, FEWEST_STEPS = 1.25, 500
 MOST_CALLS = 100_000  # of one optimizer's schedulers, while they are still warming up or constant
 
 
@@ -51,7 +51,7 @@ def _run_ahead(calls: list[list[Any]]) -> FutureRates:
     forecast, due = FutureRates(len(calls), len(between[0]), []), between[0][len(since) :]
     with suppress(Exception), warnings.catch_warnings(action="ignore"):  # it may end, or want a metric
         declines_at = math.inf
-        while len(forecast.rates) < min(MOST_CALLS // forecast.calls, 1.25 * declines_at + FEWEST_STEPS):
+        while len(forecast.rates) < min(MOST_CALLS // forecast.calls, OVERRUN * declines_at + FEWEST_STEPS):
             for scheduler in due:
                 copies[scheduler].step()
             forecast.rates.append([float(group["lr"]) for group in groups])

@@ -10,7 +10,7 @@ from accumlab._torch_private import local_part
 from accumlab.tools.verifier.runs import Sketch
 
 SKETCH_SIZE = 512  # a smaller tensor is its own sketch. For a larger one, a distance comes out to within about 3%
-ROWS = 512  # of SIZE numbers, taken at a time
+ROWS = 512  # of SKETCH_SIZE numbers, taken at a time
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -34,7 +34,7 @@ def numpy_copy(tensor: Tensor) -> np.ndarray:
 
 
 def sketch(tensor: Tensor) -> Sketch:
-    """Give each number a random sign, and add it to one of SIZE totals. Lengths and angles survive that."""
+    """Give each number a random sign, and add it to one of SKETCH_SIZE totals. Lengths and angles survive that."""
     numbers = flat(tensor)
     if len(numbers) <= SKETCH_SIZE:
         return numpy_copy(numbers).astype(np.float64)

@@ -147,6 +147,17 @@ def is_compiled(module: nn.Module) -> bool:
     return COMPILED_CHILD in module._modules or module._compiled_call_impl is not None
 
 
+def compiled_method(module: nn.Module) -> str:
+    """Return the name of the method through which a compiled module enters its compiled code."""
+    return "forward" if COMPILED_CHILD in module._modules else "_compiled_call_impl"
+
+
+def mode_lifted(mode: torch.overrides.TorchFunctionMode) -> AbstractContextManager[Any]:
+    """Leave a function mode for the length of a block. Only the innermost can be left, so any other stays."""
+    is_innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_innermost else nullcontext()
+
+
 def ddp_empty_forward(ddp: Any, output: Any) -> Any:
     """Do DDP's work around a forward pass, its collectives and arming its reducer, without the pass."""
     ddp._pre_forward(None)

@@ -49,6 +49,28 @@ def test_the_names_of_wrapped_modules():
     assert dict(checkpoint_wrapper(layer).named_children()) == {private.CHECKPOINTED_CHILD: layer}
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_compiled_method(in_place):
+    layer = nn.Linear(1, 1)
+    compiled = layer.compile(backend="eager") or layer if in_place else torch.compile(layer, backend="eager")
+    setattr(compiled, private.compiled_method(compiled), lambda _: "replaced")
+    assert compiled(None) == "replaced"
+
+
+def test_mode_lifted():
+    seen = []
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+
+    with Mode() as outer, Mode() as inner, private.mode_lifted(outer):
+        torch.ones(1)
+        with private.mode_lifted(inner), private.mode_lifted(outer):
+            torch.zeros(1)
+    assert seen == [torch.ones]
+
+
 def test_dispatch_mode():
     seen = []
 

@@ -13,7 +13,7 @@ from accumlab._training import Batch, Encode, JointLoss, scalar, uses_batch_stat
 from accumlab.exact.errors import BatchNormWarning, NotExactError
 from accumlab.exact.plan import Plan, autocast_off
 from accumlab.exact.replay import Replay, nearly_equal
-from accumlab.exact.separation import CallWatcher, can_be_watched
+from accumlab.exact.separation import watching
 from accumlab.exact.side_effects import weights_and_hooks_checked
 from accumlab.exact.window import lengths_in
 from accumlab.trace.events import exact_window
@@ -59,8 +59,7 @@ class _Cache:
             for index, batch in enumerate(plan.batches):
                 self.latest = ()
                 with self.replay.first(index):
-                    is_watched = index == 0 and can_be_watched(plan)
-                    self.latest = self._encode_and_watch(batch) if is_watched else self._encode(batch)
+                    self.latest = self._encode(batch) if index else self._encode_and_watch(batch)
                     plan.require_synchronised(plan.look_at(self.latest))
                     self._require_no_batchnorm()
                 self.leaves.append(list(map(_leaf, self.latest)))
@@ -78,9 +77,8 @@ class _Cache:
 
     def _encode_and_watch(self, batch: Batch) -> Sequence[Tensor]:
         """Encode a micro-batch, and refuse outputs that depend on how the window is split."""
-        with CallWatcher(batch) as watcher:
+        with watching(self.plan, batch) as watcher:
             outputs = self._encode(batch)
-        self.plan.has_batchnorm |= watcher.saw_batchnorm
         watcher.judge_statistics(self.plan, outputs, len(outputs[0]))
         samples = lengths_in(batch)
         joined = {pieces * rows for pieces, rows in watcher.concatenations if rows in samples} - samples

@@ -3,7 +3,8 @@
 `CouplingCheck` reads the loss's graph. `CallWatcher` sees what that can't show: calls on the data, and in the model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accumlab._nodes import op_of
-from accumlab._torch_private import Node, is_compiled, saved_value, tensors_in
+from accumlab._patching import wrapped
+from accumlab._torch_private import Node, compiled_method, is_compiled, mode_lifted, saved_value, tensors_in
 from accumlab._training import Batch, LossFn
 from accumlab.exact.plan import Plan
 from accumlab.exact.window import identical, lengths_in, tensors_of
@@ -157,9 +159,19 @@ class CallWatcher(TorchFunctionMode):
                 plan.not_checked(f"the forward pass calls `{function}`, perhaps across its micro-batch's samples")
 
 
-def can_be_watched(plan: Plan) -> bool:
-    """Return False for code that is known to be compiled, because a watcher would have it compiled twice."""
-    return not plan.is_compiled and not any(map(is_compiled, plan.modules))
+@contextmanager
+def watching(plan: Plan, batch: Batch) -> Iterator[CallWatcher]:
+    """Watch the block's calls. A compiled module counts as one call, because the watcher would have it recompiled."""
+
+    def as_one_call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with mode_lifted(watcher):
+            return watcher.__torch_function__(original, (), args, kwargs)
+
+    with ExitStack() as stack, CallWatcher(batch) as watcher:
+        for module in filter(is_compiled, plan.modules):
+            stack.enter_context(wrapped(module, compiled_method(module), as_one_call))
+        yield watcher
+    plan.has_batchnorm |= watcher.saw_batchnorm
 
 
 def watched_loss(plan: Plan, loss_fn: LossFn, batch: Batch, count: float) -> Any:
@@ -169,12 +181,14 @@ def watched_loss(plan: Plan, loss_fn: LossFn, batch: Batch, count: float) -> Any
     """
     function = getattr(loss_fn, "func", loss_fn)  # through a partial
     check = getattr(function, "__code__", type(function)), plan.model.training
-    if check in plan.done_once or not plan.is_split or not can_be_watched(plan):
+    if check in plan.done_once or not plan.is_split:
         return loss_fn(plan.model, batch)
-    with CallWatcher(batch) as watcher:
+    if plan.is_compiled and not any(map(is_compiled, plan.modules)):  # watching would compile it a second time
+        plan.not_checked("loss_fn runs a compiled function, so accumulate can't see whether it mixes its samples")
+        return loss_fn(plan.model, batch)
+    with watching(plan, batch) as watcher:
         losses = loss_fn(plan.model, batch)
     watcher.judge_statistics(plan, losses, count)
-    plan.has_batchnorm |= watcher.saw_batchnorm
     has_one_sample = lengths_in(batch) == {1}  # no statistic of the batch shows in one sample
     if not (plan.has_batchnorm or plan.is_inexact or has_one_sample):
         plan.done_once.add(check)

@@ -205,6 +205,15 @@ def test_a_detectors_background_in_a_micro_batch_without_positives():
     assert error(model, reference) < 1e-5
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+
+    def forward(self, x):
+        return x[:, :3] + self.layers(x)
+
+
 def with_advantages(model, batch):
     return (each(model, *batch) * standardised(batch[0][:, 0])).mean()
 
@@ -233,6 +242,30 @@ def test_one_partial_that_passes_does_not_excuse_another():
     accumulate(model, functools.partial(cross_entropy), window, labels)
     with pytest.raises(NotExactError, match="a variance"):
         accumulate(model, functools.partial(with_advantages), window, labels)
+
+
+@pytest.mark.filterwarnings("ignore:.*measure whether")
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_statistic_of_the_batch_is_refused_beside_a_compiled_model_which_is_compiled_once(in_place):
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    graphs, window, model = [], split(samples(8), 4), Residual()
+    model = model.compile(backend=backend) or model if in_place else torch.compile(model, backend=backend)
+    for loss_fn in (with_advantages, lambda model, batch: standardised(model(batch[0])).exp().mean()):
+        with pytest.raises(NotExactError, match="a variance"):
+            accumulate(model, loss_fn, window, labels)
+    accumulate(model, cross_entropy, window, labels)
+    accumulate_coupled(model, lambda model, batch: model(batch[0]), torch.var, window)
+    assert len(graphs) == 1
+
+
+def test_a_compiled_function_beside_a_readable_loss_is_said_not_to_be_checked():
+    forward = torch.compile(lambda model, x: model(standardised(x)), backend="aot_eager")
+    with pytest.warns(UserWarning, match="can't see whether it mixes its samples"):
+        accumulate(mlp(), lambda m, b: F.cross_entropy(forward(m, b[0]), b[1]), split(samples(8), 4), labels)
 
 
 def test_a_function_that_is_compiled_whole_can_run_while_it_is_watched():

@@ -3,7 +3,7 @@
 `CouplingCheck` reads the loss's graph. `CallWatcher` sees what that can't show: calls on the data, and in the model.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -81,7 +81,10 @@ def _spans_samples(link: Link, near: list[Node], links: int, count: float, batch
         return False
     if link.rows:  # with two views, a table has two rows a sample
         return any(link.rows in (length, 2 * length) for length in lengths_in(batch) or [count])
-    if link.shape and not _rows_are_samples(link.shape, count, batch):
+    if link.kind is Coupling.SPREAD:
+        if lengths_in(batch).intersection(link.shape[1:2]):  # the samples may come second, as in a stacked ensemble
+            return False
+    elif link.shape and not _rows_are_samples(link.shape, count, batch):
         return False
     # A loop over the samples takes one row at a time, or calls the model for each and so has a link for each.
     takes_a_row = any(op_of(node) in ("Select", "Unbind") and saved_value(node, "dim") == 0 for node in near)
@@ -145,10 +148,9 @@ class CallWatcher(TorchFunctionMode):
             return Statistic(function, (x.numel(),) if is_single else tuple(x.shape), has_the_rows)
         return None
 
-    def judge_statistics(self, plan: Plan, outputs: Any, count: float) -> None:
-        """Refuse outputs that depend on a statistic of the micro-batch. One that is only reported does no harm."""
-        trained = (output for output in tensors_of(outputs) if output.requires_grad and plan.is_split)
-        for function, shape, took_the_rows in filter(None, map(self._from_batch.get, trained)):
+    def judge_statistics(self, plan: Plan, outputs: Iterable[Tensor], count: float) -> None:
+        """Refuse outputs that depend on a statistic of the micro-batch."""
+        for function, shape, took_the_rows in filter(None, map(self._from_batch.get, outputs if plan.is_split else ())):
             if function in _SPREADS and took_the_rows and _rows_are_samples(shape, count, self._batch):
                 plan.inexact(
                     f"the forward pass takes a variance over the batch with `{function}`, and sees only one "
@@ -188,7 +190,8 @@ def watched_loss(plan: Plan, loss_fn: LossFn, batch: Batch, count: float) -> Any
         return loss_fn(plan.model, batch)
     with watching(plan, batch) as watcher:
         losses = loss_fn(plan.model, batch)
-    watcher.judge_statistics(plan, losses, count)
+    trained = [loss for loss in tensors_of(losses) if loss.requires_grad]  # one that is only reported does no harm
+    watcher.judge_statistics(plan, trained, count)
     has_one_sample = lengths_in(batch) == {1}  # no statistic of the batch shows in one sample
     if not (plan.has_batchnorm or plan.is_inexact or has_one_sample):
         plan.done_once.add(check)

@@ -73,7 +73,7 @@ def _links(near: list[Node]) -> Iterator[Link]:
     totals = [(node, total) for node in near for total in _totals_under_a_nonlinearity(node)]
     if any(op_of(node) in _NONLINEAR and output_shape(node) == output_shape(total) == () for node, total in totals):
         yield Link(Coupling.NONLINEAR)
-    yield from (Link(Coupling.SPREAD) for _ in _across_samples(near, {"Var", "Std"}))
+    yield from (_mixing_link(node)._replace(kind=Coupling.SPREAD) for node in _across_samples(near, {"Var", "Std"}))
     yield from filter(None, map(_weighted_totals, near))
     yield from map(_mixing_link, [*_across_samples(near, _MIXING), *(total for _, total in totals)])
     inner = [node for node in near[1:] if op_of(node) == "Mean" and _crosses_samples(node)]

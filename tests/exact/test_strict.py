@@ -97,6 +97,7 @@ RIGHT = {
     "each sample normalised": lambda m, x, y: F.cross_entropy(m(standardised(x, 1)), y),
     "each sample normalised in turn": lambda m, x, y: F.cross_entropy(m(torch.stack([*map(standardised, x)])), y),
     "weights standardised by batch_norm": lambda m, x, y: F.linear(x, by_batch_norm(m[0].weight)).square().mean(),
+    "an ensemble's spread": lambda m, x, y: torch.stack([m(x), m(-x), m(2 * x)]).std(0).mean(),
     "a variance that is only logged": lambda m, x, y: (x.std(0), F.cross_entropy(m(x), y))[1],
     "as many classes as samples": lambda m, x, y: F.cross_entropy(m(x) @ m(NAMES).T, y),
     "Dice for each sample": lambda m, x, y: sum(map(dice, m(x).sigmoid(), x[:, :3].abs())) / len(x),
@@ -279,6 +280,14 @@ def test_a_function_that_is_compiled_whole_can_run_while_it_is_watched():
 def test_an_encoder_that_normalises_its_micro_batch_is_refused():
     with pytest.raises(NotExactError, match="a variance over the batch with `std`"):
         accumulate_coupled(mlp(), lambda model, batch: standardised(model(batch[0])), torch.var, split(samples(12), 4))
+
+
+def test_an_encoder_that_normalises_its_targets_is_refused():
+    def encode(model, batch):
+        return model(batch[0])[:, 0], standardised(batch[0][:, 0])
+
+    with pytest.raises(NotExactError, match="a variance over the batch with `std`"):
+        accumulate_coupled(mlp(), encode, ranking, split(samples(12), 4))
 
 
 class Changing(nn.Module):

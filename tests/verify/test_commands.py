@@ -11,18 +11,19 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from accumlab.cli import main
 from accumlab.tools.verifier.commands import verify_commands
-from tests.launch.forked import programs_in_forks
+from tests.launch import forked
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(__file__).parent / "programs"
 PYTHON = f'"{sys.executable}"'  # cmd.exe knows only double quotes
-TORCHRUN = f"{PYTHON} -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+TORCHRUN = " ".join([PYTHON, *forked.TORCHRUN])
 ENDLESS = f'"{PROGRAMS / "language_model.py"}"'
 FRAMEWORKS = f'"{PROGRAMS / "frameworks.py"}"'
 # A launcher's worker: it has a session of its own, and ignores a polite request to stop.
@@ -47,8 +48,12 @@ def start(folder, *arguments, **environment):
 def finish(process, folder):
     """Its report, once nothing that it started is left."""
     report = process.communicate(timeout=600)[0]
-    assert running_in(folder) == [] and not list((folder / "scratch").glob("accumlab*"))
+    expect_nothing_left(folder)
     return report
+
+
+def expect_nothing_left(folder):
+    assert running_in(folder) == [] and not list((folder / "scratch").glob("accumlab*"))
 
 
 def running_in(folder):
@@ -62,9 +67,22 @@ def running_in(folder):
 def verify(folder, *arguments, **environment):
     process = start(folder, *arguments, **environment)
     report = finish(process, folder)
+    return saved_result(folder, report, process.returncode)
+
+
+def verify_in_forks(folder, *arguments):
+    (folder / "scratch").mkdir()
+    # The command would leave its signal handlers in this process.
+    with mock.patch("tempfile.tempdir", str(folder / "scratch")), mock.patch("accumlab.cli.tools.signal", spec=[]):
+        done = forked.accumlab_command(folder, "verify", "--json", "result.json", *arguments)
+    expect_nothing_left(folder)
+    return saved_result(folder, done.stdout, done.returncode)
+
+
+def saved_result(folder, report, status):
     document = json.loads((folder / "result.json").read_text())
     assert (document["format"], document["kind"], document["text"]) == (1, "verify", report.rstrip("\n"))
-    assert process.returncode == ["same", "different", "undecided"].index(document["verdict"])
+    assert status == ["same", "different", "undecided"].index(document["verdict"])
     return document
 
 
@@ -175,7 +193,7 @@ first.start(), first.join(), train()
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_a_second_training_that_is_no_rank_is_undecided(tmp_path):
     (script := tmp_path / "a.py").write_text(TWO_TRAININGS)
-    with programs_in_forks():
+    with forked.programs_in_forks():
         result = verify_commands(*[f'{PYTHON} "{script}"'] * 2)
     assert result.verdict == "undecided" and "one training at a time" in result.reason
 
@@ -191,8 +209,7 @@ def test_a_second_training_that_is_no_rank_is_undecided(tmp_path):
         ("fsdp1", "undecided", "it uses FSDP1"),
     ],
 )
-def test_a_distributed_sampler_is_shortened_and_not_repaired(arguments, verdict, phrase):
+def test_a_distributed_sampler_is_shortened_and_not_repaired(arguments, verdict, phrase, tmp_path):
     program = f'"{PROGRAMS / "sampled.py"}"'
-    with programs_in_forks():
-        result = verify_commands(f"{PYTHON} {program} right", f"{TORCHRUN} {program} {arguments}")
-    assert result.verdict == verdict and phrase in repr(result), result
+    document = verify_in_forks(tmp_path, f"{PYTHON} {program} right", f"{TORCHRUN} {program} {arguments}")
+    assert document["verdict"] == verdict and phrase in document["text"], document["text"]

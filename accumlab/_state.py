@@ -51,7 +51,7 @@ class _Saved:
         self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy, to be put back whole
         self._entries: list[tuple[Any, Any, Any]] = []  # a container, a key and its value, to be put back singly
         self._by_kind: dict[type, list[Any]] = defaultdict(list)
-        for thing in objects:  # only once, because a notebook has half a million
+        for thing in objects:  # only once, because a notebook has hundreds of thousands
             self._by_kind[type(thing)].append(thing)
         kinds = set(self._by_kind)
         self._tensor_kinds = {kind for kind in kinds if issubclass(kind, Tensor)}

@@ -182,7 +182,9 @@ def watched_loss(plan: Plan, loss_fn: LossFn, batch: Batch, count: float) -> Any
     Watching slows every operation, so a loss that has passed is not watched again with this model.
     """
     function = getattr(loss_fn, "func", loss_fn)  # through a partial
-    check = getattr(function, "__code__", type(function)), plan.model.training
+    check: tuple[object, ...] = getattr(function, "__code__", type(function)), plan.model.training
+    if check not in plan.done_once and lengths_in(batch) == {1}:
+        check += ("one sample",)  # no statistic shows in one sample, so passing says nothing of larger micro-batches
     if check in plan.done_once or not plan.is_split:
         return loss_fn(plan.model, batch)
     if plan.is_compiled and not any(map(is_compiled, plan.modules)):  # watching would compile it a second time
@@ -192,7 +194,6 @@ def watched_loss(plan: Plan, loss_fn: LossFn, batch: Batch, count: float) -> Any
         losses = loss_fn(plan.model, batch)
     trained = [loss for loss in tensors_of(losses) if loss.requires_grad]  # one that is only reported does no harm
     watcher.judge_statistics(plan, trained, count)
-    has_one_sample = lengths_in(batch) == {1}  # no statistic of the batch shows in one sample
-    if not (plan.has_batchnorm or plan.is_inexact or has_one_sample):
+    if not (plan.has_batchnorm or plan.is_inexact):
         plan.done_once.add(check)
     return losses

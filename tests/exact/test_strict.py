@@ -238,6 +238,18 @@ def test_a_window_in_which_a_statistic_cannot_show_does_not_excuse_the_next():
         accumulate(model, centred, split(samples(8), 4), labels)
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_loss_that_has_passed_is_not_watched_again(size):
+    def loss_fn(model, batch):
+        watched.append(torch.overrides.has_torch_function(batch))
+        return cross_entropy(model, batch)
+
+    model, watched = mlp(), []
+    for _ in range(3):
+        accumulate(model, loss_fn, split(samples(8), size), labels)
+    assert sum(watched) == 1
+
+
 def test_one_partial_that_passes_does_not_excuse_another():
     model, window = mlp(), split(samples(8), 4)
     accumulate(model, functools.partial(cross_entropy), window, labels)
@@ -248,9 +260,9 @@ def test_one_partial_that_passes_does_not_excuse_another():
 @pytest.mark.filterwarnings("ignore:.*measure whether")
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_statistic_of_the_batch_is_refused_beside_a_compiled_model_which_is_compiled_once(in_place):
-    def backend(graph, _):
+    def backend(graph, inputs):
         graphs.append(graph)
-        return graph
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # which hides the model's nodes, as is usual
 
     torch.compiler.reset()
     graphs, window, model = [], split(samples(8), 4), Residual()

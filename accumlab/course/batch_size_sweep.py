@@ -57,17 +57,17 @@ def race(kind: Any, batch_size: int, rates: Sequence[float], seeds: Sequence[int
 @functools.cache  # so that running the lesson's cell again is free
 def _race(kind: Any, batch_size: int, rates: tuple[float, ...], seeds: tuple[int, ...], target: float) -> Race:
     images, labels = data.digits()
-    first = [[_initial(seed) for seed in seeds] for _ in rates]
-    weights = [torch.stack([run[place] for row in first for run in row]).requires_grad_() for place in range(4)]
+    first = zip(*map(_initial, seeds), strict=True)
+    # Each layer's weights are [seeds, rates, outputs, inputs], so that the runs of one seed can share its batch.
+    weights = [torch.stack(layer)[:, None].repeat(1, len(rates), 1, 1).requires_grad_() for layer in first]
     moves = [torch.zeros_like(weight) for weight in weights]
-    optimizer, scale = kind(moves, lr=1.0), torch.tensor(rates).repeat_interleave(len(seeds))[:, None, None]
+    optimizer, scale = kind(moves, lr=1.0, fused=True), torch.tensor(rates)[:, None, None]
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     looks: list[int] = []
     losses: list[Tensor] = []
     steps = torch.full((len(rates), len(seeds)), math.inf)
     for step in range(1, MOST_STEPS + 1):
         rows = torch.stack([torch.randint(len(images), (batch_size,), generator=own) for own in generators])
-        rows = rows.repeat(len(rates), 1)
         gradients = torch.autograd.grad(_losses(weights, images[rows], labels[rows]).sum(), weights)
         with torch.no_grad():
             for move, gradient in zip(moves, gradients, strict=True):
@@ -77,7 +77,7 @@ def _race(kind: Any, batch_size: int, rates: tuple[float, ...], seeds: tuple[int
                 weight.addcmul_(move, scale)
             if not looks or step >= EVAL_SPACING * looks[-1]:
                 looks.append(step)
-                losses.append(_losses(weights, images[None], labels[None]).view_as(steps))
+                losses.append(_losses(weights, images[None], labels[None]).T)
                 steps[steps.isinf() & (losses[-1] <= target)] = step
         if step >= SLOWEST_RATIO * steps.median(1).values.min():
             break
@@ -85,12 +85,15 @@ def _race(kind: Any, batch_size: int, rates: tuple[float, ...], seeds: tuple[int
 
 
 def _initial(seed: int) -> list[Tensor]:
+    """Return the model's parameters as matrices. A bias has one column."""
     with seeded(seed):
-        return [torch.atleast_2d(parameter.detach()) for parameter in models.mlp(WIDTH, 1).parameters()]
+        return [parameter.detach().view(len(parameter), -1) for parameter in models.mlp(WIDTH, 1).parameters()]
 
 
 def _losses(weights: list[Tensor], images: Tensor, labels: Tensor) -> Tensor:
-    """Return each model's mean loss. Samples go last, which is the quick way round for ten classes."""
+    """Return the mean losses as [seeds, rates]. Samples go last, which is the quick way round for ten classes."""
     first, first_bias, second, second_bias = weights
-    logits = second @ (first @ images.mT + first_bias.mT).relu() + second_bias.mT
-    return F.cross_entropy(logits, labels.expand(len(logits), -1), reduction="none").mean(1)
+    hidden = (first.flatten(1, 2) @ images.mT).add_(first_bias.flatten(1, 2)).relu_()
+    logits = second @ hidden.unflatten(1, (-1, WIDTH)) + second_bias
+    labels = labels[:, None].expand(*logits.shape[:2], -1)
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(0, 1), reduction="none").view_as(labels).mean(2)

@@ -1,8 +1,9 @@
 """Start each kernel as a fork of one process that has imported torch. That saves about five seconds a notebook.
 
-Nothing of the course is imported before the fork. JupyterLab's own kernels, in the browser tests, start as usual.
+Nothing of the course is imported before the fork.
 """
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -41,6 +42,9 @@ class _Provisioner(LocalProvisioner):
 def _run_kernel(arguments: list[str], folder: str, environment: dict[str, str]) -> None:
     from ipykernel.kernelapp import IPKernelApp
 
+    # `compare` and `verify` look through every object, and none of those that were preloaded is the lesson's.
+    gc.freeze()
+    gc.unfreeze = lambda: None
     os.chdir(folder)
     os.environ.update(environment)
     IPKernelApp.launch_instance(arguments)

@@ -21,6 +21,8 @@ settings.load_profile("few" if ON_STAND_IN else "quick")
 # The models are tiny, and tests run side by side.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+STARTUP = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 # A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Many tests start Python. Where PYTHONDONTWRITEBYTECODE is set, each would compile the package again.
@@ -51,7 +53,8 @@ def small_heap():
 def freeze(monkeypatch):
     """`gc.freeze`, for a test in which the package has to undo it."""
     monkeypatch.setattr(gc, "unfreeze", UNFREEZE)
-    return gc.freeze
+    yield gc.freeze
+    gc.freeze()  # the small heap again, for the rest of the module
 
 
 def pytest_runtest_setup(item):

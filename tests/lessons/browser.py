@@ -11,15 +11,22 @@ import uuid
 from contextlib import contextmanager
 
 import pytest
+from jupyter_client import BlockingKernelClient
+from jupyter_server.services.kernels.kernelmanager import ServerKernelManager
+
+from scripts.forked_kernels import ForkingManager
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 IDLE = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
 
 CLOSE = """async () => {
-    const notebook = window.jupyterapp.shell.currentWidget;
-    await notebook.sessionContext.shutdown();
-    notebook.dispose();
+    await window.jupyterapp.serviceManager.sessions.shutdownAll();
+    [...window.jupyterapp.shell.widgets("main")].filter(widget => widget.context).forEach(widget => widget.dispose());
 }"""
+
+
+class ForkingServerManager(ForkingManager, ServerKernelManager):
+    pass
 
 
 def chromium():
@@ -36,7 +43,7 @@ def listens(port):
 
 
 @contextmanager
-def jupyterlab(folder, python=sys.executable, theme="JupyterLab Light"):
+def jupyterlab(folder, python=sys.executable, theme="JupyterLab Light", forks_kernels=False):
     """Yields the server's address and token. Its settings live in `folder`, so the user's own are left alone."""
     settings = folder / "settings" / "@jupyterlab" / "apputils-extension"
     settings.mkdir(parents=True, exist_ok=True)
@@ -66,6 +73,8 @@ def jupyterlab(folder, python=sys.executable, theme="JupyterLab Light"):
         str(port),
         "--LabApp.expose_app_in_browser=True",
     ]
+    if forks_kernels:
+        command.append(f"--MappingKernelManager.kernel_manager_class={__name__}.ForkingServerManager")
     with (folder / "log").open("w") as log:
         environment = {**os.environ, **{name: str(folder / part) for name, part in names.items()}}
         server = subprocess.Popen(
@@ -113,16 +122,26 @@ def command(page, name):
     page.evaluate("async name => { await window.jupyterapp.commands.execute(name) }", name)
 
 
-def error_from(page, source):
-    """Runs code in the notebook's kernel, as a headless run would. Returns what it raised, or None."""
-    reply = page.evaluate(
-        """async code => {
-            const kernel = window.jupyterapp.shell.currentWidget.sessionContext.session.kernel;
-            return (await kernel.requestExecute({code, allow_stdin: false}).done).content;
-        }""",
-        source,
-    )
-    return None if reply["status"] == "ok" else reply
+@contextmanager
+def kernel_of(page, folder):
+    """Yields a function that runs code in the notebook's kernel, and returns the name of what it raised, or None.
+
+    The notebook is closed first, because JupyterLab would take longer to follow most cells than the kernel to run them.
+    """
+
+    def error_from(source):
+        return client.execute_interactive(source, allow_stdin=False, output_hook=lambda _: None)["content"].get("ename")
+
+    kernel = page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.session.kernel.id")
+    page.evaluate("window.jupyterapp.shell.currentWidget.dispose()")
+    client = BlockingKernelClient()
+    client.load_connection_file(str(folder / "runtime" / f"kernel-{kernel}.json"))
+    client.start_channels()
+    try:
+        client.wait_for_ready()
+        yield error_from
+    finally:
+        client.stop_channels()
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from tests.lessons.browser import (
     chromium,
     command,
     drag,
-    error_from,
     jupyterlab,
+    kernel_of,
     lab_at,
     notebook_at,
     opened,
@@ -64,7 +64,7 @@ def folder(tmp_path_factory):
 def lab(folder):
     """One page for several tests, because JupyterLab takes seconds to load."""
     chromium()
-    with jupyterlab(folder) as server, lab_at(server, width=900) as page:
+    with jupyterlab(folder, forks_kernels=True) as server, lab_at(server, width=900) as page:
         yield page
 
 
@@ -89,18 +89,18 @@ def expect_stills(page, path):
     assert page.locator(".jupyter-widgets").count() == 0
 
 
-def expect_every_cell_to_run_again(page, path):
+def expect_every_cell_to_run_again(error_from, path):
     """The symptom comes again first, so that the rest meets its new results. Then backwards, as a reader scrolls up."""
-    assert error_from(page, "1 / 0")["ename"] == "ZeroDivisionError"
+    assert error_from("1 / 0") == "ZeroDivisionError"
     cells = code(nbformat.read(path, as_version=4))
     for cell in [cells[2], *cells[::-1]]:
-        assert error_from(page, cell.source) is None, cell.source
-        assert error_from(page, MOVE_ONE) is None, cell.source
+        assert error_from(cell.source) is None, cell.source
+        assert error_from(MOVE_ONE) is None, cell.source
 
 
 class TestInANarrowWindow:
     @each_notebook
-    def test_a_lesson_shows_every_picture_and_its_cells_run_again_in_another_order(self, lab, path):
+    def test_a_lesson_shows_every_picture_and_its_cells_run_again_in_another_order(self, lab, folder, path):
         """These are one test because each needs a whole run of the lesson first."""
         pictures, panels, players, graphs = stored(path)
         with opened(lab, path.name) as page:
@@ -119,7 +119,8 @@ class TestInANarrowWindow:
             assert page.evaluate(CUT_OFF) == []
 
             if path != PLAYGROUND:
-                expect_every_cell_to_run_again(page, path)
+                with kernel_of(page, folder) as error_from:
+                    expect_every_cell_to_run_again(error_from, path)
 
     def test_pictures_come_while_a_slider_is_still_held_and_the_last_one_matches_it(self, lab, folder):
         kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}

@@ -12,7 +12,7 @@ from accumlab import course
 from accumlab.experiments import data
 
 ROOT = Path(__file__).parents[2]
-ABSENT = "IPython anywidget ipywidgets traitlets nbformat cloudpickle pygraphviz torchviz psutil hypothesis".split()  # noqa: SIM905
+ABSENT = "IPython anywidget ipywidgets traitlets nbformat cloudpickle pygraphviz torchviz psutil hypothesis"
 
 
 def test_without_a_stored_run_the_lessons_say_so(monkeypatch, tmp_path):
@@ -23,10 +23,9 @@ def test_without_a_stored_run_the_lessons_say_so(monkeypatch, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_it_runs_on_a_cpu_and_only_a_gpus_run_is_shown(tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
     path = tmp_path / "runs" / "gpu.json"
     command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--device", "cpu", "--out", path]
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment = {**os.environ, "ABSENT_MODULES": ABSENT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     document = json.loads(path.read_text())

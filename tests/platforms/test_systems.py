@@ -47,6 +47,12 @@ def test_check_and_verify_on_a_narrow_console_in_a_folder_with_spaces(tmp_path):
     assert verified.returncode == 0, verified.stdout + verified.stderr
 
 
+def test_the_tests_can_hide_a_library_from_a_program():
+    environment = {**os.environ, "ABSENT_MODULES": "psutil"}
+    done = subprocess.run([sys.executable, "-c", "import psutil"], env=environment, capture_output=True, text=True)
+    assert "ModuleNotFoundError" in done.stderr
+
+
 def test_a_job_cannot_read_the_pipe_that_brings_the_jobs():
     with Workers(1, "cpu") as workers:
         assert workers.run(lambda rank, device: sys.stdin.read(), timeout=60) == [""]

@@ -40,7 +40,7 @@ time.sleep(600)
 
 def start(folder, *arguments, **environment):
     (folder / "scratch").mkdir()
-    settings = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(folder / "scratch"), **environment}
+    settings = {**os.environ, "TMPDIR": str(folder / "scratch"), **environment}
     command = [sys.executable, "-m", "accumlab", "verify", "--json", "result.json", *arguments]
     return subprocess.Popen(command, cwd=folder, env=settings, stdout=subprocess.PIPE, encoding="utf-8")
 
@@ -90,11 +90,9 @@ def test_the_readmes_example_with_only_torch_and_numpy_installed(tmp_path):
     example = re.search(r"```console\n\$ accumlab verify (.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
     commands, *shown = example.replace("\\\n", "").splitlines()
     shutil.copy(ROOT / "tests/check/reports/faulty/image_text_towers.py", tmp_path)
-    (site := tmp_path / "site").mkdir()
     absent = "IPython anywidget ipywidgets jupyterlab nbformat cloudpickle pygraphviz torchviz matplotlib psutil"
-    (site / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent.split()}))")
     commands = [command.replace("python", PYTHON, 1) for command in shlex.split(commands)]
-    document = verify(tmp_path, *commands, PYTHONPATH=os.pathsep.join([str(site), str(ROOT)]))
+    document = verify(tmp_path, *commands, ABSENT_MODULES=absent)
     assert [(found["what"], found["step"]) for found in document["differences"]] == [("gradient", 1)]
     assert [line for line in shown if line.removesuffix("…") not in document["text"]] == []
 

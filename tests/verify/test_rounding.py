@@ -6,7 +6,7 @@ import accumlab
 from accumlab.tools.verifier.commands import verify_commands
 from tests.launch.forked import programs_in_forks
 from tests.verify.programs import touchy
-from tests.verify.test_commands import PROGRAMS, PYTHON, ROOT
+from tests.verify.test_commands import PROGRAMS, PYTHON
 
 
 def test_magnified_rounding_is_undecided():
@@ -19,8 +19,7 @@ def test_a_mistake_in_the_same_layers_of_a_tame_model_is_still_different():
     assert result.verdict == "different"
 
 
-def test_a_command_is_run_again_for_it(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+def test_a_command_is_run_again_for_it():
     command, roles = f"{PYTHON} {shlex.quote(str(PROGRAMS / 'touchy.py'))}", []
     with programs_in_forks():
         result = verify_commands(command, f"{command} otherwise", 1, None, say=roles.append)

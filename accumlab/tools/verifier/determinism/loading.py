@@ -121,14 +121,14 @@ class Loading:
         data_set = loader.dataset
         if loader.num_workers:
             self._streams.changes.add("loaded data in the main process, as one worker would")
-        if is_set_up := bool(loader.num_workers and loader.worker_init_fn):
+        if loader.num_workers and loader.worker_init_fn:
             data_set = copy.copy(data_set)  # a worker sets up a copy of its own
             with seeds.put_back(), self._streams.paused(), as_a_worker(data_set):
-                loader.worker_init_fn(0)  # type: ignore[misc]
+                loader.worker_init_fn(0)
         if not isinstance(data_set, Sized) or _fetches_whole_batches(data_set):
             return data_set
         self._epochs[len(data_set)] += 1
-        return _SeededByIndex(data_set, self._epochs[len(data_set)], self._streams, is_set_up or loader.num_workers > 0)
+        return _SeededByIndex(data_set, self._epochs[len(data_set)], self._streams, loader.num_workers > 0)
 
 
 def _fetches_whole_batches(dataset: Any) -> bool:

@@ -56,7 +56,7 @@ class OtherNoise:
         if isinstance(source, str):
             source = self._streams.sources[source]
         if source.name not in ("random", "Random"):
-            return self._numpy(source, name, original, args, kwargs)
+            return self._numpy(source, name, original, *args, **kwargs)
         if name == "sample":
             return self._sample(source, original, *args, **kwargs)
         seeds = self._take(source, name, kwargs.get("k", 1) if name == "choices" else None)
@@ -81,9 +81,8 @@ class OtherNoise:
         if isinstance(seed, np.random.Generator):
             return seed
         generator: Any = _Generator(original(next(self.spare_seeds) if seed is None else seed).bit_generator)
-        source = RandomSource(
-            "numpy generator", checksum(generator.bit_generator.state), is_programs_own=seed is not None
-        )
+        start = checksum(generator.bit_generator.state)
+        source = RandomSource("numpy generator", start, is_programs_own=seed is not None)
         generator.draw = functools.partial(self.draw, source)
         return generator
 
@@ -124,17 +123,18 @@ class OtherNoise:
         places = rows.numbers if rows.numbers[-1] - rows.numbers[0] < population else rows.numbers[0] + np.arange(count)
         return np.random.Generator(np.random.PCG64(rows.seed)).permutation(population)[places % population]
 
-    def _numpy(
-        self, source: RandomSource, name: str, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _numpy(self, source: RandomSource, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         position = (LEGACY | MODERN)[name]
         size = args if position is None else args[position] if len(args) > position else kwargs.get("size")
         shape = () if size is None else tuple(np.atleast_1d(size))
-        if name == "choice" and len(shape) == 1 and _is_plain_draw_without_replacement(args, kwargs):
+        is_distinct = name == "choice" and not (args[2] if len(args) > 2 else kwargs.get("replace", True))
+        has_no_options = 0 < len(args) <= 3 and kwargs.keys() <= {"size", "replace"}
+        if is_distinct and has_no_options and len(shape) == 1:
             population = np.asarray(args[0])
             picks = self._distinct(source, len(population) if population.ndim else int(population), int(shape[0]))
             return original(*args, **kwargs) if picks is None else population[picks] if population.ndim else picks
-        if not _has_independent_rows(name, position, args, kwargs) or (shape and not 0 < shape[0] <= MOST_DRAWN_ROWS):
+        are_rows_alike = not kwargs.get("axis") if name == "choice" else _has_scalar_settings(position, args, kwargs)
+        if is_distinct or not are_rows_alike or (shape and not 0 < shape[0] <= MOST_DRAWN_ROWS):
             return self._leave_alone(original, *args, **kwargs)
         seeds = self._take(source, name, int(shape[0]) if shape else None)
         if seeds is None:
@@ -149,14 +149,7 @@ class OtherNoise:
         return np.concatenate(drawn) if shape else drawn[0]
 
 
-def _is_plain_draw_without_replacement(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    replace = args[2] if len(args) > 2 else kwargs.get("replace", True)
-    return 0 < len(args) <= 3 and not replace and kwargs.keys() <= {"size", "replace"}
-
-
-def _has_independent_rows(name: str, position: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if name == "choice":
-        return bool(args[2] if len(args) > 2 else kwargs.get("replace", True)) and not kwargs.get("axis")
+def _has_scalar_settings(position: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     settings = [*args[: position or 0], *(value for key, value in kwargs.items() if key not in ("size", "dtype"))]
     return all(np.ndim(value) == 0 for value in settings)
 
@@ -186,7 +179,7 @@ class _RandomState(np.random.RandomState, metaclass=_AcceptsRealInstances):
 
 
 class _Generator(np.random.Generator):
-    pass
+    """Unlike its base class, it can be given methods and a `draw`."""
 
 
 class _Random(random.Random):

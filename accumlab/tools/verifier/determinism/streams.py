@@ -20,12 +20,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import dataloader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from accumlab._torch_private import in_backward
 from accumlab.tools.verifier.determinism.seeds import Dealer, checksum, checksums, own_rows
-from accumlab.tools.verifier.runs import Dealing, Draw, RunStep
+from accumlab.tools.verifier.runs import Dealing, Draw, RunStep, Settings
 from accumlab.trace.places import Place, is_torch_or_ours
 
 # These pick samples. A batch that is fetched before the loop, and then in it, must come from one stream.
@@ -53,11 +54,6 @@ class RandomSource:
         return replace(self, used=self.used.copy(), turns=self.turns.copy())
 
 
-class Bookmark(NamedTuple):
-    sources: dict[str, RandomSource]
-    layer: nn.Module | None
-
-
 class Rows(NamedTuple):
     seed: list[int]
     numbers: np.ndarray
@@ -66,8 +62,8 @@ class Rows(NamedTuple):
 class Streams:
     """All the streams of one run, and a record of which lines drew from them."""
 
-    def __init__(self, dealer: Dealer, changes: set[str]) -> None:
-        self.dealer = dealer
+    def __init__(self, settings: Settings, changes: set[str]) -> None:
+        self.dealer = Dealer(settings)
         self.sources = {library: RandomSource(library) for library in ("torch", "numpy", "random")}
         self.running: list[nn.Module] = []  # the modules that are being called, outermost first
         self.latest_seed = (0, "")  # how often the program has seeded torch, and with what
@@ -77,6 +73,7 @@ class Streams:
         self._draws: dict[str, Draw] = {}
         self._dealing: Dealing = "not dealt"
         self._call_paths: dict[Any, list[Any]] = {}  # for each line, from where it was called since the last backward
+        self._bookmarks = WeakIdKeyDictionary()  # for each state that torch gave out: the sources then, and the layer
         self._replayed_layer: nn.Module | None = None  # in whose forward a checkpointed function first ran
         self._windows = 0
         # The rest describes the present window.
@@ -144,16 +141,20 @@ class Streams:
         self._call_paths.clear()
         self._awaits_backward = False
 
-    def bookmark(self) -> Bookmark:
-        """Return the streams' state. Checkpointing and gradient caches go back to it, to get the same noise again."""
+    def bookmark(self, get_rng_state: Any) -> Tensor:
+        """Stand in for `get_rng_state`. Checkpointing and gradient caches go back to it, to get the same noise."""
+        state = get_rng_state()
         self._may_replay = True
-        return Bookmark({library: source.copy() for library, source in self.sources.items()}, self._layer())
+        self._bookmarks[state] = {library: source.copy() for library, source in self.sources.items()}, self._layer()
+        return state
 
-    def rewind(self, bookmark: Bookmark | None) -> None:
+    def rewind(self, set_rng_state: Any, new_state: Tensor) -> None:
+        """Stand in for `set_rng_state`, and take the streams back to where they were in that state."""
+        set_rng_state(new_state)
         self._has_replayed = True
-        if bookmark is not None:
-            self.sources.update({library: source.copy() for library, source in bookmark.sources.items()})
-            self._replayed_layer = bookmark.layer
+        if new_state in self._bookmarks:
+            sources, self._replayed_layer = self._bookmarks[new_state]
+            self.sources.update({library: source.copy() for library, source in sources.items()})
 
     def close_window(self, step: RunStep) -> None:
         """Write what was drawn in this window into its step, and begin the next window."""

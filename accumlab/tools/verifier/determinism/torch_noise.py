@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from accumlab._device import default_generator
 from accumlab._patching import wrapped
@@ -90,7 +89,6 @@ FUNCTIONS: list[tuple[str, Transform | None, list[tuple[Any, str]]]] = [
 class TorchNoise:
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._bookmarks = WeakIdKeyDictionary()
         self._private: dict[int, RandomSource] = {}  # for the program's own generators, by their seeds
 
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
@@ -99,21 +97,12 @@ class TorchNoise:
                 yield wrapped(owner, name, functools.partial(self.draw, distribution, transform))
         for owner in (torch, torch.random):
             yield wrapped(owner, "manual_seed", self.reseed)
-            yield wrapped(owner, "get_rng_state", self.bookmark)
-            yield wrapped(owner, "set_rng_state", self.rewind)
+            yield wrapped(owner, "get_rng_state", self._streams.bookmark)
+            yield wrapped(owner, "set_rng_state", self._streams.rewind)
 
     def reseed(self, original: Any, seed: Any) -> Any:
         self._streams.reseed("torch", int(seed))
         return original(seed)
-
-    def bookmark(self, original: Any) -> Tensor:
-        state = original()
-        self._bookmarks[state] = self._streams.bookmark()
-        return state
-
-    def rewind(self, original: Any, new_state: Tensor) -> None:
-        original(new_state)
-        self._streams.rewind(self._bookmarks.get(new_state))
 
     def draw(self, distribution: str, transform: Transform | None, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call the real function, and overwrite its result with the next rows of the calling line's stream."""

@@ -41,23 +41,20 @@ class Models:
 
     def __init__(self) -> None:
         self.made = WeakIdKeyDictionary()  # modules built during the run, in order
-        self._called = WeakIdKeyDictionary()
+        self.called = WeakIdKeyDictionary()  # those that were called from outside any model
         self._labels = WeakIdKeyDictionary()
         self._classes: Counter[str] = Counter()
         self._trained = WeakIdKeyDictionary()
         self.first = WeakIdKeyDictionary()  # each tensor's sketch as training began
         self._averages = LooseAverages()
 
-    def called(self, model: nn.Module) -> None:
+    def note_call(self, model: nn.Module) -> None:
         """Note a module's buffers at its first call, because a forward pass may change them."""
-        if model not in self._called and not is_wrapper(model):
-            self._called[model] = True
+        if model not in self.called and not is_wrapper(model):
+            self.called[model] = True
             for _, buffer in saved_buffers(model):
                 if is_plain(buffer) and buffer not in self.first:
                     self.first[buffer] = sketch(buffer)
-
-    def was_called(self, module: nn.Module) -> bool:
-        return module in self._called
 
     def training_begins(self, parameters: Sequence[Tensor]) -> None:
         """Note the weights at the first backward call, because a loop may change them before its first step."""
@@ -108,7 +105,7 @@ class Models:
                 yield f"{label}.{_plain_path(path)}", "buffers", buffer
 
     def _top_level(self) -> list[nn.Module]:
-        known = {id(module): module for module in [*self._called, *self.made]}
+        known = {id(module): module for module in [*self.called, *self.made]}
         inner = {id(child) for module in known.values() for child in module.children()}
         roots = [module for key, module in known.items() if key not in inner]
         return [root for root in roots if has_weights(root) or next(saved_buffers(root), None)]

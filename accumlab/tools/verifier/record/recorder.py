@@ -38,16 +38,14 @@ SAME_LOSS = 1e-4  # two losses this close differ only by float32's rounding
 
 
 class RunRecorder:
-    def __init__(
-        self, settings: Settings, trace: Trace, streams: Streams, epochs: Epochs, progress: Callable[[], None]
-    ) -> None:
+    def __init__(self, settings: Settings, trace: Trace, streams: Streams, progress: Callable[[], None]) -> None:
         """`progress` is called when the trace has grown or is done, at a moment when the loop can be stopped."""
         self.trace = trace
-        self.models = Models()
+        self.models, self.epochs = Models(), Epochs(settings, trace)
         self.window = RunStep()  # what has happened since the last update
         self.saw_a_model = False
         self._settings, self._streams, self._progress = settings, streams, progress
-        self._gradient_sync, self._mailbox, self._epochs = GradientSync(settings.mailbox), settings.mailbox, epochs
+        self._gradient_sync, self._mailbox = GradientSync(settings.mailbox), settings.mailbox
         self._has_an_average = False
         trace.steps_wanted = settings.steps or FIRST_STEPS
         self._gradients, self._schedules = GradientHistory(), Schedules()
@@ -131,7 +129,7 @@ class RunRecorder:
         if not self.trace.backwards:
             self.models.training_begins(self._in_optimizers())
         self._streams.training_begins()
-        self._epochs.backward_begins()
+        self.epochs.backward_begins()
         self.trace.backwards += 1
         self.window.backwards += 1
         if self.window.backwards > MOST_BACKWARDS:
@@ -227,7 +225,7 @@ class RunRecorder:
     def _step_added(self) -> None:
         """Check the disk at step 1, and decide at step 2 how many steps to take."""
         trace, number, mailbox = self.trace, len(self.trace.steps), self._mailbox
-        self._epochs.step_begins(number)
+        self.epochs.step_begins(number)
         gradient_bytes = 4 * sum(parameter.numel() for parameter in self._in_optimizers() if parameter.requires_grad)
         if number == 1:
             if self._posts_for_all:

@@ -17,9 +17,8 @@ from accumlab._training import has_weights
 from accumlab.tools.checker.watching import Watch
 from accumlab.tools.compiling import uncompiled
 from accumlab.tools.verifier.determinism.float32 import Float32
-from accumlab.tools.verifier.determinism.loading import Epochs, Loading
+from accumlab.tools.verifier.determinism.loading import Loading
 from accumlab.tools.verifier.determinism.other_noise import OtherNoise
-from accumlab.tools.verifier.determinism.seeds import Dealer
 from accumlab.tools.verifier.determinism.streams import Streams
 from accumlab.tools.verifier.determinism.torch_noise import TorchNoise
 from accumlab.tools.verifier.record.inputs import from_arguments, named_tensors
@@ -43,9 +42,9 @@ class Session:
     def __init__(self, settings: Settings, progress: Callable[[], None]) -> None:
         self.trace = Trace(changes={"set the random seeds"})
         self._settings = settings
-        self._streams = Streams(Dealer(settings), self.trace.changes)
-        self._epochs, self._other_noise = Epochs(settings, self.trace), OtherNoise(self._streams)
-        self.recorder = RunRecorder(settings, self.trace, self._streams, self._epochs, progress)
+        self._streams = Streams(settings, self.trace.changes)
+        self._other_noise = OtherNoise(self._streams)
+        self.recorder = RunRecorder(settings, self.trace, self._streams, progress)
         self._float32 = Float32(self.recorder.models.made, self._replaces) if settings.in_float32 else None
         self._watch: Watch | None = None
         self._thread, self._calls = _ThisThread(), itertools.count()
@@ -82,7 +81,7 @@ class Session:
         yield wrapped(nn.Module, "__setstate__", self._module_made)  # a deep copy
         yield dropout_off(streams.would_drop)
         yield from Loading(streams).patches()
-        yield from self._epochs.patches()
+        yield from self.recorder.epochs.patches()
         yield uncompiled(lambda: self.trace.changes.add("ran compiled code uncompiled"))
         yield from TorchNoise(streams).patches()
         yield from self._other_noise.patches()
@@ -119,7 +118,7 @@ class Session:
             if self._float32:
                 args, kwargs = self._float32.model_called(module, (args, kwargs))
         if not thread.is_in_a_model and not in_backward():  # a loss may have buffers too
-            guarded(self.recorder.models.called)(module)
+            guarded(self.recorder.models.note_call)(module)
         if is_model and torch.is_grad_enabled():
             inputs = guarded(from_arguments)(class_name(module), args, kwargs, next(self._calls))
         thread.is_in_a_model |= is_model
@@ -136,7 +135,7 @@ class Session:
         return output
 
     def _is_model(self, module: nn.Module) -> bool:
-        if in_backward() and not self.recorder.models.was_called(module):  # a checkpoint recomputes only a layer
+        if in_backward() and module not in self.recorder.models.called:  # a checkpoint recomputes only a layer
             return False
         # A loss has no weights, and its arguments may rightly follow the split, as `arange(len(x))` does.
         return not is_wrapper(module) and has_weights(module)

@@ -8,16 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from accumlab._text import listed
-from accumlab.tools.verifier.distance import (
-    Distance,
-    Pair,
-    Tolerance,
-    Which,
-    both_sides,
-    distance_of,
-    modules_of,
-    norm,
-)
+from accumlab.tools.verifier.distance import Distance, Pair, Tolerance, Which, both_sides, distance_of, modules_of, norm
 
 TOLERANCES_ALONE = 10  # one parameter's error must be this many tolerances, as it has fewer numbers to average over
 ROUNDINGS_APART = 10  # two roundings of one gradient can be this many times further apart than another two

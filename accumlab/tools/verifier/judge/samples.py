@@ -80,7 +80,7 @@ def compare_samples(reference: Sequence[RunStep], candidate: Sequence[RunStep], 
     dealings = reference[0].dealing, candidate[0].dealing
 
     def compare(their_name: str, our_name: str) -> Samples:
-        samples = _compare_channel(our_name, theirs[their_name], ours[our_name], dealings, our_name in regular)
+        samples = _compare_channel(theirs[their_name], ours[our_name], dealings, regular)
         sides = (theirs[their_name], reference), (ours[our_name], candidate)
         return _per_role(samples, {len(calls[0]) / max(1, ranks[0].backwards) for calls, ranks in sides})
 
@@ -129,10 +129,9 @@ def _is_structure(given: Input) -> bool:
     return bool((numbers[..., 0] <= 1).all() and ((rises == 1) | (numbers[..., 1:] <= 1)).all())
 
 
-def _compare_channel(
-    name: str, theirs: Channel, ours: Channel, dealings: tuple[Dealing, Dealing], is_regular: bool
-) -> Samples:
+def _compare_channel(theirs: Channel, ours: Channel, dealings: tuple[Dealing, Dealing], regular: set[str]) -> Samples:
     reference, candidate = _flat(theirs), _flat(ours)
+    name = candidate[0].channel
     tried = []
     for reading in _readings(reference, candidate):
         if reading.is_same:
@@ -144,7 +143,7 @@ def _compare_channel(
     best = max(tried, key=lambda reading: (reading.overlap, reading.is_uniform), default=None)
     if best is None or not (best.overlap or best.is_uniform):
         return Samples("others", name)
-    is_miscount = best.counts[0] != best.counts[1] and (best.overlap == 1 or is_regular)
+    is_miscount = best.counts[0] != best.counts[1] and (best.overlap == 1 or name in regular)
     return Samples("another number" if is_miscount else "others", name, best.counts, best.repeats)
 
 

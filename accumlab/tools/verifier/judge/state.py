@@ -87,9 +87,8 @@ class Weights:
         if not wrong:
             return None
         message = f"the weights of {listed(modules_of(wrong))} differ {when} the step"
-        return measured(
-            Difference("weights", step, message, meaning, ORDER, modules_of(wrong)), distance_of(wrong, when)
-        )
+        difference = Difference("weights", step, message, meaning, ORDER, modules_of(wrong))
+        return measured(difference, distance_of(wrong, when))
 
 
 def compare_clips(step: int, pairs: Sequence[Pair], tolerance: Tolerance) -> Difference | None:
@@ -140,9 +139,8 @@ def compare_ranks(step: int, who: str, pairs: Sequence[Pair], tolerance: Toleran
         return None
     message = f"{who} step with different gradients"
     meaning = "The gradients are not averaged over the ranks before the step, so the copies of the model drift apart."
-    return measured(
-        Difference("ranks", step, message, meaning, SEVERAL_GPUS, modules_of(measurement.wrong)), measurement.distance
-    )
+    difference = Difference("ranks", step, message, meaning, SEVERAL_GPUS, modules_of(measurement.wrong))
+    return measured(difference, measurement.distance)
 
 
 class Untrained:

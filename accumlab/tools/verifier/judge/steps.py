@@ -8,7 +8,7 @@ import numpy as np
 from accumlab._rounding import ERRORS
 from accumlab._text import format_numbers, listed, plural, told_apart
 from accumlab.tools.report import BATCHNORM, CLEARING, COUPLED, ORDER, SCALING, SEVERAL_GPUS
-from accumlab.tools.verifier.distance import Pair, Pairing, are_equal, both_sides, modules_of, pair_up
+from accumlab.tools.verifier.distance import Pair, are_equal, both_sides, modules_of, pair_up
 from accumlab.tools.verifier.judge import gradients, state
 from accumlab.tools.verifier.judge.outcome import Compared, Difference, Judgement, measured
 from accumlab.tools.verifier.judge.samples import Samples, compare_samples, regular_channels, unequal_draws
@@ -49,20 +49,18 @@ class StepByStep:
 
     def compare(self) -> None:
         try:
-            for number, ((theirs, ours), pairing) in enumerate(zip(self._steps, self._pairings, strict=True), 1):
+            for number, (theirs, ours) in enumerate(self._steps, 1):
                 self._compare_ranks(number, theirs, ours)
                 samples = compare_samples(theirs, ours, self._regular)
-                self._compare(number, theirs[0], ours[0], pairing, samples, unequal_draws(theirs, ours, samples))
+                self._compare(number, theirs[0], ours[0], samples, unequal_draws(theirs, ours, samples))
             if not self._judgement.differences:
                 self._judgement.reason = self._borderline or self._why_agreement_is_not_enough()
         except _Stop as stop:
             self._judgement.reason, self._judgement.is_cut_short = str(stop), True
 
-    def _compare(
-        self, number: int, theirs: RunStep, ours: RunStep, pairing: Pairing, samples: Samples, draws: str
-    ) -> None:
+    def _compare(self, number: int, theirs: RunStep, ours: RunStep, samples: Samples, draws: str) -> None:
         """Compare one step. `draws` says where the runs drew different random numbers, if they did."""
-        add, pairs, untrained = self._judgement.add, pairing.pairs, state.Untrained(theirs, ours)
+        add, pairs, untrained = self._judgement.add, self._pairings[number - 1].pairs, state.Untrained(theirs, ours)
         measurement = gradients.measure(pairs, self._tolerance, self._rounding)
         distance, sides = measurement.distance, both_sides(pairs)
         has_a_gradient = any(side.any() for side in sides)
@@ -72,7 +70,7 @@ class StepByStep:
         is_a_factor = measurement.differs and distance.angle <= NO_COINCIDENCE
         if not is_exact:
             self._require_as_many_samples(number, samples, theirs, ours)
-        self._require_the_same_parameters(number, pairing)
+        self._require_the_same_parameters(number)
         rates_differ = add(state.compare_settings(number, pairs))
         self._require_the_same_weights(number, pairs, untrained.began_unequal if number == 1 and not is_exact else [])
         if not any(np.isfinite(side).all() for side in sides):
@@ -152,8 +150,8 @@ class StepByStep:
         if self._judgement.add(self._weights.before(number, pairs)):
             raise _Stop
 
-    def _require_the_same_parameters(self, number: int, pairing: Pairing) -> None:
-        pairs, theirs, ours = pairing
+    def _require_the_same_parameters(self, number: int) -> None:
+        pairs, theirs, ours = self._pairings[number - 1]
         if (theirs and ours) or not pairs:
             which = f": {listed(theirs)} against {listed(ours)}" if theirs and ours else ""
             raise _Stop(f"at step {number}, the runs train parameters of other names and shapes{which}")

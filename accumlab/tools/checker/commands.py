@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from accumlab.tools.checker.findings import NotChecked
 from accumlab.tools.checker.log import Log
@@ -16,7 +16,7 @@ from accumlab.tools.checker.watching import Watch
 from accumlab.tools.launch import child, program
 from accumlab.tools.launch.command import Command
 from accumlab.tools.launch.mailbox import Mailbox
-from accumlab.trace.events import BackwardBegins, StepBegins, subscribed
+from accumlab.trace.events import BackwardBegins, BackwardEnds, StepBegins, StepEnds, subscribed
 
 
 class Checked(NamedTuple):
@@ -90,6 +90,7 @@ def watching(mailbox: Mailbox, steps: int | None = None, is_a_rank: bool = False
         process.watch.running(),
         uncompiled() if steps else nullcontext(),  # a short run needs no speed, and a compiled graph can't be read
         subscribed({BackwardBegins: process.trains, StepBegins: process.trains}),
+        subscribed({BackwardEnds: process.stop_if_done, StepEnds: process.stop_if_done}),  # after the watch has them
         child.at_the_end(process.ends),
     ):
         yield
@@ -97,7 +98,7 @@ def watching(mailbox: Mailbox, steps: int | None = None, is_a_rank: bool = False
 
 class _Process:
     def __init__(self, mailbox: Mailbox, steps: int | None, is_a_rank: bool) -> None:
-        self.watch = Watch(after_event=self._stop_if_done)
+        self.watch = Watch()
         self._mailbox, self._steps, self._is_a_rank = mailbox, steps, is_a_rank
         self._trainer = 0  # this process's id once it has trained. A fork of it has not
 
@@ -108,22 +109,22 @@ class _Process:
             self._report(None)
 
     def ends(self, error: BaseException | None) -> None:
-        self.watch.namespace = vars(sys.modules["__main__"])
         self.watch.log.raised = isinstance(error, Exception)
-        self._conclude(completed=error is None)
+        self._conclude(completed=error is None, namespace=vars(sys.modules["__main__"]))
 
-    def _stop_if_done(self) -> None:
-        if self._steps and self.watch.log.steps >= self._steps and self._trainer == os.getpid():
+    def stop_if_done(self, event: BackwardEnds | StepEnds) -> None:
+        can_stop = event.outermost and not getattr(event, "error", None)
+        if can_stop and self._steps and self.watch.log.steps >= self._steps and self._trainer == os.getpid():
             self._conclude(completed=False)
             ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self.watch.log.world_size))
             still_training = sum(reports[-1] is None for reports in self._mailbox.reports())
             child.wait_to_be_stopped(self._mailbox, 1 if self._is_a_rank else max(ranks, 1 + still_training))
 
-    def _conclude(self, completed: bool) -> None:
+    def _conclude(self, completed: bool, namespace: dict[str, Any] | None = None) -> None:
         if self._trainer != os.getpid() or self.watch.is_concluded:
             return
         log = self.watch.log
-        self.watch.conclude(completed)
+        self.watch.conclude(completed, namespace)
         log.finished = False
         judgements = self.watch.report.judgement, judge(log)
         is_explained = _is_explained(sys.last_value) if log.raised else bool(log.crashes)

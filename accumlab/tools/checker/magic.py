@@ -55,12 +55,11 @@ def _awaits(cell: str) -> bool:
 @contextmanager
 def _checking(shell: Any, line: str, cell: str) -> Iterator[Cell]:
     watch = _watch(line)
-    watch.namespace = shell.user_ns
     name = f"<%%check {next(_runs)}>"
     code = Cell("\n" + cell, name, shell)  # the %%check line is line 1
     notebook_cells[name] = ("cell", None)
     try:
-        with watch.running():
+        with watch.running(shell.user_ns):
             yield code
     finally:
         display(watch.report)

@@ -1,7 +1,7 @@
 """`watch()`: record a block, and judge it at its end."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,6 @@ from accumlab._patching import after_import
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.report import Report, Way
 from accumlab.tools.checker.rules import judge
-from accumlab.trace.events import BackwardEnds, StepEnds, subscribed
 
 if TYPE_CHECKING:
     from accumlab.trace.recorder import Recorder
@@ -39,52 +38,42 @@ def watch(ignore: Iterable[str] = ()) -> AbstractContextManager[Report]:
 class Watch:
     """What `watch` does, with the handles that running a whole script needs."""
 
-    def __init__(
-        self, ignore: Iterable[str] = (), after_event: Callable[[], None] = lambda: None, way: Way = "watch"
-    ) -> None:
+    def __init__(self, ignore: Iterable[str] = (), way: Way = "watch") -> None:
         self.log = Log()
         self.report = Report(self.log, ignore, way)
-        self.namespace: dict[str, Any] | None = None  # variables to look in, if their frame is gone by the end
-        self._after_event = after_event
         self._recorder: Recorder | None = None
         self.is_concluded = False
 
     @contextmanager
-    def running(self) -> Iterator[Report]:
+    def running(self, namespace: dict[str, Any] | None = None) -> Iterator[Report]:
+        """`namespace` has variables to look in, if their frame is gone by the end."""
         if not _watching.acquire(blocking=False):
             raise RuntimeError(
                 "watch() can't be nested: a watch(), %%check or `accumlab check` is running; use that one"
             )
         completed = False
-        try:
-            with ExitStack() as stack, after_import("torch", lambda: self._begin(stack)):
-                try:
-                    yield self.report
-                    completed = True
-                except Exception:
-                    self.log.raised = True
-                    raise
-                finally:
-                    self.conclude(completed)
-        finally:
-            _watching.release()
+        with ExitStack() as stack:
+            stack.callback(_watching.release)
+            stack.enter_context(after_import("torch", lambda: self._begin(stack)))
+            try:
+                yield self.report
+                completed = True
+            except Exception:
+                self.log.raised = True
+                raise
+            finally:
+                self.conclude(completed, namespace)
 
     def _begin(self, stack: ExitStack) -> None:
         """Install the hooks. This waits until the watched code has imported torch, which reads the environment."""
         from accumlab.tools.checker.record import recording
 
         self._recorder = stack.enter_context(recording(self.log))
-        stack.enter_context(subscribed({BackwardEnds: self._ended, StepEnds: self._ended}))
 
-    def _ended(self, event: BackwardEnds | StepEnds) -> None:
-        if event.outermost and not getattr(event, "error", None):
-            self._after_event()
-
-    def conclude(self, completed: bool) -> None:
+    def conclude(self, completed: bool, namespace: dict[str, Any] | None = None) -> None:
         if self.is_concluded:
             return
         self.is_concluded = True
         if self._recorder:
-            self._recorder.finish(completed, self.namespace)
-        self.namespace = None
+            self._recorder.finish(completed, namespace)
         self.report.judgement = judge(self.log)

@@ -57,17 +57,6 @@ class Section(Enum):
     CACHE = COUPLED, "The fix"
 
 
-_USUAL_SECTIONS = {
-    "leftover-grad": Section.LAST_WINDOW,
-    "scheduler-per-microbatch": Section.SCHEDULE,
-    "nonfinite-grad": Section.SKIPPED,
-    "stale-autocast": Section.AUTOCAST,
-    "low-precision-sum": Section.HALF_SUM,
-    "unsynced-grad": Section.UNSYNCED,
-    "coupled-split": Section.CACHE,
-}
-
-
 @dataclass(frozen=True)
 class NotChecked:
     """Something that could not be judged. One is enough to keep a run from being called clean."""
@@ -83,11 +72,10 @@ class NotChecked:
 def finding(
     kind: str, place: Place, message: str, fix: str, clock: int = 0, lesson: Section | str | None = None
 ) -> Finding:
-    """Make a finding. Pass `lesson`, as a name or a section, if another fits better than the kind's usual one."""
+    """Make a finding. Pass `lesson` to point to a section, or to another lesson than the kind's usual one."""
     file, cell = place.resolved()
     severity, usual = KINDS[kind]
-    read = lesson or _USUAL_SECTIONS.get(kind, usual)
-    name, section = read.value if isinstance(read, Section) else (read, "")
+    name, section = lesson.value if isinstance(lesson, Section) else (lesson or usual, "")
     return Finding(kind, severity, file, place.line, message, fix, name, place.source(), cell, clock, section)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from accumlab._text import format_numbers, plural
-from accumlab.tools.checker.findings import Finding, Fix, NotChecked, finding
+from accumlab.tools.checker.findings import Finding, Fix, NotChecked, Section, finding
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.windows import HABIT, histories, repeats, stale_steps
 from accumlab.trace.log import Backward, Edit, OptimizerTally, Step
@@ -195,9 +195,9 @@ def leftover_grad(log: Log) -> Iterator[Finding]:
                 f"a last window of {plural(len(tails[0]), 'micro-batch')} (the others have {history.usual}) was "
                 f"never stepped, but {fate}" + (f"; this happened {len(tails)} times" if len(tails) > 1 else "")
             )
-            yield finding("leftover-grad", call.place, message, fix, call.clock)
+            yield finding("leftover-grad", call.place, message, fix, call.clock, Section.LAST_WINDOW)
             return
     unread = list(filter(_is_wasted, waiting))
     if not log.steps and len(unread) > 1:
         message = f"{len(unread)} backward calls were left in .grad, and the optimizer never stepped"
-        yield finding("leftover-grad", unread[0].place, message, fix, unread[0].clock)
+        yield finding("leftover-grad", unread[0].place, message, fix, unread[0].clock, Section.LAST_WINDOW)

@@ -90,7 +90,8 @@ def scheduler_per_microbatch(log: Log) -> Iterator[Finding]:
         if steps > 1 and scheduler.calls > TOO_OFTEN * steps and scheduler.mid_window.total() >= steps / 2:
             message = f"{scheduler.name} stepped {scheduler.calls} times for {steps} optimizer steps"
             fix = Fix.SCHEDULE_ONCE.under(_framework(log))
-            yield finding("scheduler-per-microbatch", scheduler.mid_window.most_common(1)[0][0], message, fix)
+            ((place, _),) = scheduler.mid_window.most_common(1)
+            yield finding("scheduler-per-microbatch", place, message, fix, lesson=Section.SCHEDULE)
 
 
 def average_per_microbatch(log: Log) -> Iterator[Finding]:
@@ -117,7 +118,7 @@ def nonfinite_grad(log: Log) -> Iterator[Finding | NotChecked]:
             f"window, and spoilt the next {plural(most, 'call')}"
         )
         fix = "call zero_grad at the end of every window, also when its step is skipped"
-        yield finding("nonfinite-grad", call.place, message, fix, call.clock)
+        yield finding("nonfinite-grad", call.place, message, fix, call.clock, Section.SKIPPED)
     elif step := next((step for step in steps if not step.is_finite), None):
         yield NotChecked(f"step {step.number} and those after it", "its gradient was not finite", ("nonfinite-grad",))
 
@@ -133,7 +134,7 @@ def stale_autocast(log: Log) -> Iterator[Finding]:
             "autocast keeps its copies until its outermost block ends"
         )
         fix = "put only the forward pass and the loss under autocast, so that its block ends before each step"
-        yield finding("stale-autocast", (step[0] if step else first).place, message, fix, first.clock)
+        yield finding("stale-autocast", (step[0] if step else first).place, message, fix, first.clock, Section.AUTOCAST)
 
 
 def low_precision_sum(log: Log) -> Iterator[Finding]:
@@ -146,4 +147,4 @@ def low_precision_sum(log: Log) -> Iterator[Finding]:
         call, dtype, length = max(long, key=lambda found: found[2])
         message = f"{length} micro-batches were added up in a {dtype} .grad, which rounds part of each later one away"
         fix = "keep the weights in float32 under autocast, or add .grad to a float32 copy after each backward"
-        yield finding("low-precision-sum", call.place, message, fix, call.clock)
+        yield finding("low-precision-sum", call.place, message, fix, call.clock, Section.HALF_SUM)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from accumlab._text import plural
 from accumlab.losses.terms import Coupling, Term
-from accumlab.tools.checker.findings import Finding, NotChecked, finding
+from accumlab.tools.checker.findings import Finding, NotChecked, Section, finding
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.windows import Window, ranks_agree, windows_by_site
 from accumlab.trace.log import Backward, Step
@@ -88,7 +88,7 @@ def coupled_split(log: Log) -> Iterator[Finding | NotChecked]:
             if window.ranks > 1:
                 fix = "gather all ranks' outputs with torch.distributed.nn.all_gather, and take one loss over them"
                 fix += ", with a gradient cache for the micro-batches" * (window.length > 1)
-            yield finding("coupled-split", place, message, fix, window.step.clock)
+            yield finding("coupled-split", place, message, fix, window.step.clock, Section.CACHE)
         else:
             why = "it may compare samples with each other"
             yield NotChecked(f"whether the loss at {place} splits", why, ("coupled-split",))
@@ -125,8 +125,8 @@ def unsynced_grad(log: Log) -> Iterator[Finding | NotChecked]:
             f"the ranks began step {step.number}, at {step.place}, with the same weights, but with different "
             f"gradients (whose norms add up to {sizes}), so the copies have drifted apart"
         )
-        fix = _how_to_synchronize(step, log)
-        yield finding("unsynced-grad", step.calls[-1].place if step.calls else step.place, message, fix, step.clock)
+        place = step.calls[-1].place if step.calls else step.place
+        yield finding("unsynced-grad", place, message, _how_to_synchronize(step, log), step.clock, Section.UNSYNCED)
 
 
 def _how_to_synchronize(step: Step, log: Log) -> str:

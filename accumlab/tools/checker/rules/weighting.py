@@ -68,9 +68,8 @@ def _judge_series(series: Series, window: Window) -> Uneven | NotChecked | None:
 
 def _finding(uneven: Uneven, how_often: str) -> Finding:
     window, weights = uneven.window, uneven.weights
-    given = (
-        "the same weight" if close(min(weights), max(weights), 10 * EXACTLY) else f"weights {format_numbers(weights)}"
-    )
+    are_equal = close(min(weights), max(weights), 10 * EXACTLY)
+    given = "the same weight" if are_equal else f"weights {format_numbers(weights)}"
     counts = ", ".join(f"{count:.6g}" for count in uneven.counts[:EXAMPLES]) + ", …" * (len(uneven.counts) > EXAMPLES)
     where = f" on {window.ranks} ranks" if window.ranks > 1 else ""
     message = (
@@ -109,7 +108,7 @@ def uneven_lengths(log: Log) -> Iterator[Finding | NotChecked]:
                 f"({len(carried)} of {len(own)} steps)"
             )
             fix = "at the end of each epoch, either step that short window, weighted by what it holds, or leave it out"
-            yield finding("leftover-grad", window.calls[0].place, message, fix, window.step.clock)
+            yield finding("leftover-grad", window.calls[0].place, message, fix, window.step.clock, Section.LAST_WINDOW)
         elif longer and all(len(window.calls) in (usual, len(longer[0].calls)) for window in own[:-1]):
             why = f"it took {len(longer[0].calls)} micro-batches and not {usual}, which may be an epoch's leftovers"
             yield NotChecked(f"the window of step {longer[0].step.number}", why, ("leftover-grad",))

@@ -5,7 +5,7 @@ A leaf (a parameter, or any other tensor that has a `.grad`) is known by its num
 
 from bisect import bisect
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple, TypeVar
@@ -15,6 +15,9 @@ from accumlab.trace.places import Framework, Place, Site
 
 HEAD, TAIL = 8000, 1000  # events kept from a long run's start and end, so that the log's memory is bounded
 TERMS_PER_EVENT = 8  # this many terms of a loss take about as much memory as an event
+
+E = TypeVar("E", bound="Event")
+T, K = TypeVar("T"), TypeVar("K")
 
 
 @dataclass(frozen=True)
@@ -145,9 +148,6 @@ class Fingerprint(NamedTuple):
     weights_after: float = 0.0
 
 
-T = TypeVar("T", bound=GradChange)
-
-
 @dataclass(slots=True, eq=False)
 class Step(Event):
     """An optimizer's step, or (`optimizer` is None) an update written by hand."""
@@ -176,7 +176,7 @@ class Step(Event):
         steps = {step for call in self.calls for step in call.stepped_by.items()} if self.cleared else set()
         return [call for call in self.cleared if not steps.isdisjoint(call.stepped_by.items())]
 
-    def changes_of(self, *kinds: type[T]) -> list[T]:
+    def changes_of(self, *kinds: type[E]) -> list[E]:
         """Return the changes of these kinds that were made to this step's gradient."""
         return [change for change in self.changes if isinstance(change, kinds)]
 
@@ -205,9 +205,6 @@ class Stop(NamedTuple):
 
     why: str
     backward_calls: int  # recorded until then
-
-
-E = TypeVar("E", bound=Event)
 
 
 class LoopLog:
@@ -261,10 +258,15 @@ class LoopLog:
 
     def by_site(self, kind: type[E]) -> Iterable[list[E]]:
         """Return the events of this kind, in one list for each place in the code."""
-        found: dict[Site, list[E]] = {}
-        for event in self.events(kind):
-            found.setdefault(event.site, []).append(event)
-        return found.values()
+        return grouped(self.events(kind), lambda event: event.site).values()
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Return the items in one list for each key. Both keep the order in which they came."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def _size(event: Event) -> int:

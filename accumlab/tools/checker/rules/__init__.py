@@ -4,9 +4,9 @@ It yields a `Finding` where the log shows a mistake, and a `NotChecked` where th
 absence.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from statistics import mode
 
 from accumlab.tools.checker.findings import Finding, NotChecked
 from accumlab.tools.checker.log import Log
@@ -71,8 +71,6 @@ def judge(log: Log) -> RuleResults:
         except Exception as error:
             not_checked[NotChecked(rule.__name__, f"the rule failed ({error!r})")] = None
             failed = True
-    windows = Counter(len(step.calls) for step in log.events(Step) if step.calls)
-    seen = log.backward_calls, log.steps, max(windows, key=windows.__getitem__, default=0)
-    return RuleResults(
-        sorted(findings.values(), key=lambda finding: finding.severity), list(not_checked), failed, *seen
-    )
+    errors_first = sorted(findings.values(), key=lambda finding: finding.severity)
+    window = mode([len(step.calls) for step in log.events(Step) if step.calls] or [0])
+    return RuleResults(errors_first, list(not_checked), failed, log.backward_calls, log.steps, window)

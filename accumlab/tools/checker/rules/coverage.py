@@ -1,6 +1,5 @@
 """Say what no other rule could have judged, so that finding nothing doesn't pass for a clean run."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from accumlab._text import plural
@@ -8,7 +7,7 @@ from accumlab.losses.terms import Reduction
 from accumlab.tools.checker.findings import NotChecked
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.windows import close, groups_of, histories, signature_of, weights_moved_in
-from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step
+from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step, grouped
 
 
 def what_ran(log: Log) -> Iterator[NotChecked]:
@@ -59,9 +58,7 @@ def _why_unclear(step: Step) -> str:
 
 def _has_lookalikes(step: Step) -> bool:
     """Return whether a step has several windows of similar losses, which may really be one window."""
-    by_shape = defaultdict(list)
-    for group in groups_of(step):
-        by_shape[signature_of(group[0])].append(group)
+    by_shape = grouped(groups_of(step), lambda group: signature_of(group[0]))
     for groups in (groups for groups in by_shape.values() if len(groups) > 1):
         first_terms = [term for group in groups for call in group for term in call.terms[:1]]
         weight = sum(term.weight for term in first_terms if term.kind is Reduction.MEAN)
@@ -76,13 +73,13 @@ def unexplained_calls(log: Log) -> Iterator[NotChecked]:
     calls = list(log.events(Backward))
     stepped_sites = {call.site for call in calls if call.stepped_by.keys() - {None}}
     named = {call for history in histories(log).values() for gap in history.cleared_inside for call in gap}
-    unexplained = defaultdict(list)
+    unexplained = []
     for call in (call for call in calls if call not in named):
         is_for_an_input = call.reaches_input and call.site not in stepped_sites
         is_over = call.cleared_at or call.excuse or log.finished  # a run may be stopped in the middle of a window
         if is_over and not call.stepped_by and not is_for_an_input and held.intersection(call.leaves):
-            unexplained[call.site, call.excuse].append(call)
-    for (site, excuse), own in unexplained.items():
+            unexplained.append(call)
+    for (site, excuse), own in grouped(unexplained, lambda call: (call.site, call.excuse)).items():
         what = f"{plural(len(own), 'backward call')} at {site[0]}"
         if excuse is Excuse.MOVED_WEIGHTS:
             why = "the weights then moved outside any optimizer step that could be seen"

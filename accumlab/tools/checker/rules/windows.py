@@ -11,7 +11,7 @@ from statistics import mode
 
 from accumlab.losses.terms import Factor, Term
 from accumlab.tools.checker.log import Log, RankStep
-from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step
+from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step, grouped
 from accumlab.trace.places import Place, Site
 
 HABIT = 0.75  # the share of steps from which clearing is the loop's habit. Below it, the loop may be choosing to skip
@@ -170,9 +170,7 @@ def signature_of(call: Backward) -> tuple[object, ...]:
 def groups_of(step: Step) -> list[list[Backward]]:
     """Sort a step's backward calls into windows."""
     calls = [call for call in step.calls if not call.is_exact and not _is_empty(call)]
-    by_site = defaultdict(list)
-    for call in calls:
-        by_site[call.site].append(call)
+    by_site = grouped(calls, lambda call: call.site)
     groups = [part for group in by_site.values() for part in _by_model(group)]
     if len(groups) < 2 or len(set(map(signature_of, calls))) > 1:
         return groups
@@ -187,10 +185,7 @@ def _by_model(calls: list[Backward]) -> list[list[Backward]]:
     """Sort one line's calls by model, since a helper may serve several. Calls that share a parameter stay together."""
     if set(calls[0].leaves).intersection(*{call.leaves for call in calls}):
         return [calls]
-    by_leaves = defaultdict(list)
-    for call in calls:
-        by_leaves[frozenset(call.leaves)].append(call)
-    return list(by_leaves.values())
+    return list(grouped(calls, lambda call: frozenset(call.leaves)).values())
 
 
 def _series(calls: Iterable[Sequence[Term]]) -> list[Series]:
@@ -234,11 +229,9 @@ def repeats(step: Step) -> tuple[Backward, Backward, list[int]] | None:
 
 def stale_steps(log: Log) -> dict[int | None, list[Step]]:
     """Return, for each optimizer, the steps that used gradient which an earlier step had used."""
-    steps, stale = list(log.events(Step)), defaultdict(list)
+    steps = list(log.events(Step))
     optimized = frozenset().union(*{step.leaves for step in steps if step.optimizer is not None})
-    for step in steps:
-        if step.stale:
-            stale[step.optimizer].append(step)
+    stale = grouped((step for step in steps if step.stale), lambda step: step.optimizer)
     if by_hand := stale.get(None):
         needed = STALE_BESIDE_AN_OPTIMIZER if by_hand[0].leaves & optimized else STALE_BY_HAND
         if len(by_hand) < needed:

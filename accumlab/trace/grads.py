@@ -8,30 +8,8 @@ from itertools import count
 from torch import Tensor
 
 from accumlab._torch_private import is_plain, next_sequence_number
-from accumlab.trace.log import (
-    Amount,
-    Backward,
-    Clear,
-    Clip,
-    Edit,
-    Excuse,
-    GradChange,
-    Inherited,
-    LoopLog,
-    Rescale,
-    Step,
-)
-from accumlab.trace.params import (
-    LONGEST_WINDOW,
-    LastStep,
-    ParamChange,
-    ParamState,
-    measure_in_full,
-    measure_samples,
-    norms_of,
-    read_grad,
-    require_readable,
-)
+from accumlab.trace.log import Amount, Backward, Clear, Edit, Excuse, GradChange, Inherited, LoopLog, Rescale, Step
+from accumlab.trace.params import LastStep, ParamChange, ParamState, measure_in_full, measure_samples, require_readable
 from accumlab.trace.places import NOWHERE, Site
 
 RECENT = 16  # a tensor that this many backward calls haven't reached is no longer measured at every event
@@ -58,8 +36,7 @@ class GradTracker:
             require_readable(tensor)
         param = ParamState(weakref.ref(tensor, lambda _: by_id.pop(key, None)), next(self._numbers))
         by_id[key] = param
-        grad = read_grad(tensor) if tensor.is_leaf else None
-        if grad is not None and (self.log.is_detailed or is_plain(grad)):
+        if (grad := param.grad) is not None and (self.log.is_detailed or is_plain(grad)):
             param.is_inherited = any(each.written for each in self._measure([param]))
         if param.is_inherited:
             self._log(Inherited(self.log.tick(), (NOWHERE,)), [param])
@@ -123,18 +100,6 @@ class GradTracker:
         elif not any(param.grad_norm for param in params):
             call.excuse = Excuse.ZERO
 
-    def mark_user_accessed(self, tensor: Tensor, is_read: bool) -> None:
-        """Note that the user's code has read or set this `.grad`. What it has read may serve without a step."""
-        param = self.of(tensor)
-        if not param.is_user_accessed and not self.log.is_detailed:
-            (param.value_norm,) = norms_of([tensor])
-        param.is_user_accessed = True
-        if is_read and param.unstepped:
-            param.read = True
-            if not param.unstepped[-1].read:
-                for call in param.unstepped:
-                    call.read = True
-
     def skip(self, params: Sequence[ParamState]) -> None:
         """Note that a GradScaler found an overflow, and didn't step."""
         for index in {index for param in params for index in param.optimizers}:
@@ -149,10 +114,9 @@ class GradTracker:
         return {param.number: param.total for param in params} if self.log.is_detailed else {}
 
     def _log(self, change: GradChange, params: Iterable[ParamState]) -> None:
-        """Keep a change that altered these parameters' `.grad`. A clip is kept even if it altered none."""
+        """Log a change that altered these parameters' `.grad`."""
         change.totals = self._totals(params)
-        if change.totals or isinstance(change, Clip):
-            self.log.add(change)
+        self.log.add_change(change)
 
     def _log_moves(self, moved: list[ParamState], site: Site) -> Step | None:
         # Weights that moved without a look at their gradient, as a target network's do, were not stepped.
@@ -228,7 +192,6 @@ class GradTracker:
             is_first=tally is not None and not tally.steps,
             is_finite=math.isfinite(sum(param.grad_norm or 0 for param in params)),
         )
-        step.complete = all(len(group) < LONGEST_WINDOW for group in step.groups)
         waiting = (param for param in params if param.unstepped)
         lost = {call for param in waiting for call in param.cleared if call.site == param.unstepped[-1].site}
         step.cleared = tuple(sorted(lost, key=lambda call: call.clock))

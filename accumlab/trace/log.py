@@ -15,6 +15,7 @@ from accumlab.trace.places import Framework, Place, Site
 
 HEAD, TAIL = 8000, 1000  # events kept from a long run's start and end, so that the log's memory is bounded
 TERMS_PER_EVENT = 8  # this many terms of a loss take about as much memory as an event
+LONGEST_WINDOW = 1024  # calls kept for one `.grad`, which bounds the memory of a loop that never steps or clears
 
 E = TypeVar("E", bound="Event")
 T, K = TypeVar("T"), TypeVar("K")
@@ -162,13 +163,17 @@ class Step(Event):
     is_first: bool = False  # its optimizer had not stepped before
     cleared: tuple[Backward, ...] = ()  # calls from the lines of its own, which some of its parameters have lost
     through_scaler: bool = False
-    complete: bool = True  # False if the window was too long to keep
     is_finite: bool = True
     fingerprint: Fingerprint | None = None  # only among ranks
     calls: list[Backward] = field(init=False)  # all the calls of `groups`, in order
 
     def __post_init__(self) -> None:
         self.calls = sorted({call for group in self.groups for call in group}, key=lambda call: call.clock)
+
+    @property
+    def complete(self) -> bool:
+        """False if the window was too long to keep."""
+        return all(len(group) < LONGEST_WINDOW for group in self.groups)
 
     @property
     def partly_cleared(self) -> list[Backward]:
@@ -248,6 +253,11 @@ class LoopLog:
             self._tail_size -= _size(self._tail.popleft())
             self.dropped += 1
         return event
+
+    def add_change(self, change: GradChange) -> None:
+        """Keep a change if it has `totals`. A clip is kept even if it altered nothing."""
+        if change.totals or isinstance(change, Clip):
+            self.add(change)
 
     def events(self, kind: type[E]) -> Iterator[E]:
         return (event for part in (self._head, self._tail) for event in part if isinstance(event, kind))

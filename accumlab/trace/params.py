@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from accumlab._torch_private import dense_parts, is_plain, norms, unobserved, version
-from accumlab.trace.log import Amount, Backward, GradChange
+from accumlab.trace.log import LONGEST_WINDOW, Amount, Backward, GradChange
 from accumlab.trace.places import Site
 
-LONGEST_WINDOW = 1024  # calls kept for one `.grad`, which bounds the memory of a loop that never steps or clears
-MOST_CLEARED, MOST_CHANGES = 16, 64  # the same for cleared calls and for changes; a finding needs only a few of them
+MOST_CLEARED, MOST_CHANGES = 16, 64  # kept for one `.grad`, to bound the memory; a finding needs only a few of them
 LARGE, SAMPLE = 16384, 2048  # to save time, a large tensor's norm is taken over a sample of its elements
 FEW_VALUES = 4  # a gradient with no more numbers than this is short enough to show in full
 
@@ -67,8 +66,25 @@ class ParamState:
         return self.is_parameter or bool(self.optimizers)
 
     @property
+    def grad(self) -> Tensor | None:
+        """The live `.grad`, read without an event."""
+        tensor = self.tensor()
+        return read_grad(tensor) if tensor is not None and tensor.is_leaf else None
+
+    @property
     def has_grad(self) -> bool:
         return self.grad_norm is not None
+
+    def mark_user_accessed(self, is_read: bool, measure_value: bool) -> None:
+        """Note that the user's code has read or set `.grad`. What it has read may serve without a step."""
+        if measure_value and not self.is_user_accessed and (tensor := self.tensor()) is not None:
+            (self.value_norm,) = norms_of([tensor])
+        self.is_user_accessed = True
+        if is_read and self.unstepped:
+            self.read = True
+            if not self.unstepped[-1].read:
+                for call in self.unstepped:
+                    call.read = True
 
     def forget_gradient(self) -> None:
         self.unstepped.clear()
@@ -96,9 +112,9 @@ def measure_in_full(params: Iterable[ParamState]) -> list[ParamChange]:
     """Read all the numbers of each `.grad` that may have changed, and return those whose total has."""
     differences = []
     for param in params:
-        if (tensor := param.tensor()) is None:
+        if param.tensor() is None:
             continue
-        grad, before = read_grad(tensor) if tensor.is_leaf else None, param.total
+        grad, before = param.grad, param.total
         mark = None if grad is None else (id(grad), version(grad))
         # A small one is read every time, because the code may hold it from before the recording.
         if mark != param.grad_mark or grad is not None and (param.is_user_accessed or grad.numel() <= LARGE):

@@ -33,7 +33,7 @@ from accumlab.trace.log import (
     Stop,
     Unscale,
 )
-from accumlab.trace.params import CannotRecord, ParamState, read_grad
+from accumlab.trace.params import CannotRecord, ParamState
 from accumlab.trace.places import NOWHERE, Place, Site, current_site
 from accumlab.trace.probes import LiveBackward, Probe, read_graph
 
@@ -295,7 +295,7 @@ class Recorder:
     def _grad_used(self, event: events.GradUsed) -> None:
         if not event.is_read or self.tracker.known(event.parameter):
             self._grad_user = Place(event.file, event.line)
-            self.tracker.mark_user_accessed(event.parameter, event.is_read)
+            self.tracker.of(event.parameter).mark_user_accessed(event.is_read, measure_value=not self.log.is_detailed)
 
     def _change_begins(self, event: events.ClipBegins | events.UnscaleBegins) -> None:
         self._locate()
@@ -346,7 +346,7 @@ class Recorder:
         tally = self._schedulers[scheduler]
         tally.calls += 1
         waiting = (param for param in params if param.unstepped and param.unstepped[-1].unused)
-        if any(read_grad(param.tensor()) is not None for param in waiting):
+        if any(param.grad is not None for param in waiting):
             tally.mid_window[self._locate()[0]] += 1
 
     def _log_the_end(self, completed: bool, namespace: dict[str, Any] | None) -> None:

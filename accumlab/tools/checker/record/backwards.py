@@ -20,7 +20,7 @@ from accumlab.tools.checker.log import Log
 from accumlab.trace import events
 from accumlab.trace.grads import GradTracker
 from accumlab.trace.log import Backward
-from accumlab.trace.params import ParamState, read_grad
+from accumlab.trace.params import ParamState
 from accumlab.trace.places import Framework, Place, Site, frames, framework_of, is_users
 from accumlab.trace.probes import LiveBackward, Probe
 from accumlab.trace.variables import locals_of
@@ -141,7 +141,7 @@ def _is_a_loss(root: Any) -> bool:
 def _half_sum(params: Sequence[ParamState]) -> tuple[str, int] | None:
     """If this call adds to a 16-bit `.grad`, return its type and the number of calls that will then be in it."""
     for param in params:
-        gradient = read_grad(tensor) if param.unstepped and (tensor := param.tensor()) is not None else None
+        gradient = param.grad if param.unstepped else None
         if gradient is not None and (dtype := param.half or HALF.get(gradient.dtype)):
             return dtype, len(param.unstepped) + 1
     return None

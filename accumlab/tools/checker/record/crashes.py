@@ -1,7 +1,7 @@
 """Work out what PyTorch's errors leave out, while the graph that raised them is still there."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +18,6 @@ from accumlab._patching import replaced, wrapped
 from accumlab._text import plural
 from accumlab._torch_private import (
     Node,
-    SavedSlot,
     forward_traceback,
     grad_fn,
     next_sequence_number,
@@ -30,6 +29,7 @@ from accumlab._training import parameters_of
 from accumlab.graph import Snapshot, snapshot
 from accumlab.graph.reading import mark_of
 from accumlab.tools.checker.log import Crash, Log
+from accumlab.tools.report import LEAKS
 from accumlab.trace import events
 from accumlab.trace.grads import GradTracker
 from accumlab.trace.params import LastStep
@@ -52,7 +52,6 @@ _SCALER_ERRORS = {
     "step() has already been called": "scaler.step() ran twice with no update() between",
     "_scale is None": "the scaler was used on gradients whose loss never went through scaler.scale()",
 }
-_ACROSS_STEPS = "05_graphs_that_never_die"
 
 
 class _Origin(str):
@@ -125,16 +124,6 @@ class SharedTensor:
     new: list[Node]  # the failed call's own nodes
     site: Site  # of the failed call
     tracker: GradTracker
-
-    @classmethod
-    def find(
-        cls, nodes: list[Node], old: set[Node], spoilt: set[Node], site: Site, tracker: GradTracker
-    ) -> "SharedTensor | None":
-        """Return the first edge from a new node to an old one that leads to a freed or changed tensor."""
-        new = [node for node in nodes if node not in old]
-        edges = (edge for node in new for edge in node.next_functions if edge[0] in old)
-        edge = next((edge for edge in edges if not spoilt.isdisjoint(walk([edge[0]]))), None)
-        return cls(edge[0], edge[1], new, site, tracker) if edge else None
 
     @cached_property
     def _holder(self) -> tuple[str, Node | None]:
@@ -260,9 +249,9 @@ class ErrorExplainer(Probe[Log]):
             if not event.retained:
                 self._freeings.append(self._latest)
         elif "backward through the graph a second time" in str(error):
-            self._add(error, self._freed(run.nodes, run.event.roots, site))
+            self._add(error, self._freed(run, site))
         elif "modified by an inplace operation" in str(error):
-            self._add(error, self._changed(run.nodes, run.event.roots, site, str(error)))
+            self._add(error, self._changed(run, site, str(error)))
 
     def _changed_in_place(self, event: events.ChangedInPlace) -> None:
         if address := _address(event.tensor):
@@ -285,21 +274,21 @@ class ErrorExplainer(Probe[Log]):
             self.log.crashes.append(crash)
         error.add_note(f"accumlab: {crash.kind}: {crash.explanation}\n    fix: {crash.fix}")
 
-    def _freed(self, nodes: list[Node], roots: Sequence[Any], site: Site) -> Crash:
+    def _freed(self, run: LiveBackward, site: Site) -> Crash:
         """Explain a backward call that reached a freed graph."""
         explanation = "this backward reached a graph that was freed long ago, before the watch, or in a checkpoint"
         crash = Crash(self.log.tick(), site, "graph-freed", explanation, "give each backward its own forward pass")
         # This backward has freed some nodes itself, before it failed.
         by_number = {number: freeing for freeing in self._freeings for number in freeing.numbers}
-        walked = {node for node in nodes if sequence_number(node) in by_number}
+        walked = {node for node in run.nodes if sequence_number(node) in by_number}
         freed = {node for node in walked if any(saved.state == "freed" for saved in saved_slots(node))}
         freeing = by_number[max(map(sequence_number, freed))] if freed else None
         if freeing is None:
             return crash
         # The link is where newer work meets what was there at that backward or, failing that, what it went through.
-        older = {node for node in nodes if sequence_number(node) < freeing.moment}
-        found = (SharedTensor.find(nodes, old, freed, site, self.tracker) for old in (older, walked))
-        shared = next(filter(None, found), None) or SharedTensor(nodes[0], 0, [], site, self.tracker)
+        older = {node for node in run.nodes if sequence_number(node) < freeing.moment}
+        found = (self._shared(run, old, freed, site) for old in (older, walked))
+        shared = next(filter(None, found), None) or SharedTensor(run.nodes[0], 0, [], site, self.tracker)
         has_stepped = freeing.steps < self.log.steps
         earlier = "an earlier run of this line" if freeing.place == site[0] else f"the backward at {freeing.place}"
         crash.explanation = (
@@ -307,35 +296,42 @@ class ErrorExplainer(Probe[Log]):
         )
         if has_stepped:
             crash.explanation += "; an optimizer stepped in between"
-            crash.lesson = _ACROSS_STEPS
+            crash.lesson = LEAKS
         crash.fix = shared.cure(freeing, has_stepped)
-        crash.graph = self._picture(roots, shared, f"shared with {earlier}, which freed it")
+        crash.graph = self._picture(run, shared, f"shared with {earlier}, which freed it")
         return crash
 
-    def _picture(self, roots: Sequence[Any], shared: SharedTensor, label: str) -> Snapshot | None:
+    def _shared(self, run: LiveBackward, old: set[Node], spoilt: set[Node], site: Site) -> SharedTensor | None:
+        """Return the first edge from a new node to an old one that leads to a freed or changed tensor."""
+        new = [node for node in run.nodes if node not in old]
+        edges = (edge for node in new for edge in node.next_functions if edge[0] in old)
+        edge = next((edge for edge in edges if not spoilt.isdisjoint(walk([edge[0]]))), None)
+        return SharedTensor(edge[0], edge[1], new, site, self.tracker) if edge else None
+
+    def _picture(self, run: LiveBackward, shared: SharedTensor, label: str) -> Snapshot | None:
         """Return a snapshot of the graph with the shared part marked. Only a run's first error gets one."""
-        if self.log.crashes or not all(isinstance(root, Tensor) for root in roots):
+        if self.log.crashes or not all(isinstance(root, Tensor) for root in run.event.roots):
             return None
-        graph, ids = snapshot(*roots), {mark_of(node).id for node in walk([shared.node])}
+        graph, ids = snapshot(*run.event.roots), {mark_of(node).id for node in walk([shared.node])}
         places = frozenset(place for place, node in enumerate(graph.nodes) if node.id in ids)
         # What the failed call has freed of its own is beside the point.
         nodes = tuple(node if node.id in ids else replace(node, saved=()) for node in graph.nodes)
         name = shared.variable and f"{shared.variable}: "
         return replace(graph, nodes=nodes, shared=places, shared_label=name + label)
 
-    def _changed(self, nodes: list[Node], roots: Sequence[Any], site: Site, message: str) -> Crash:
+    def _changed(self, run: LiveBackward, site: Site, message: str) -> Crash:
         """Explain a backward call that needed a tensor which had been changed in place."""
         fix = "use the out-of-place form (`x = x + y`, `inplace=False`), or clone the tensor first"
         crash = Crash(self.log.tick(), site, "inplace-modified", "a tensor that backward needs was changed", fix)
-        changed = [(node, saved) for node in nodes for saved in saved_slots(node) if saved.state == "changed"]
+        changed = [(node, saved) for node in run.nodes for saved in saved_slots(node) if saved.state == "changed"]
         # Backward works from the newest node, and stops at the first of these that it needs.
         changed.sort(key=lambda pair: (pair[1].complaint[:COMPARED] == message[:COMPARED], sequence_number(pair[0])))
-        if not changed or changed[-1][1].tensor is None:
+        if not changed or (tensor := changed[-1][1].tensor) is None:
             return crash
         node, saved = changed[-1]
-        address, made = _address(saved.tensor), sequence_number(node)
+        address, made = _address(tensor), sequence_number(node)
         at = f" at {origin[0]}" if (origin := origin_of(node)) else ""
-        subject = f"{_describe(saved, address)}, which {op_of(node)} saved for backward{at},"
+        subject = f"{_describe(tensor, address)}, which {op_of(node)} saved for backward{at},"
         weight = next((param for param in self.tracker.params if _address(param.tensor()) == address), None)
         step = weight.last_step if weight and weight.last_step and weight.last_step.moment > made else None
         moment, method, file, line = self._changes.get(address, (-1, "", *site[0]))
@@ -347,18 +343,16 @@ class ErrorExplainer(Probe[Log]):
             where = f"{step.who} at {step.site[0]}"
             crash.explanation = f"{subject} was changed by {where}, between the forward pass and this backward"
         else:
-            users = [op_of(other) for other in nodes if node in parents_of(other)]
+            users = [op_of(other) for other in run.nodes if node in parents_of(other)]
             guess = f", probably an in-place {users[0]}" if saved.name == "result" and len(users) == 1 else ""
             crash.explanation = f"{subject} was then changed by a library call{guess}: look for `inplace=True`"
         if weight and step:
-            self._explain_step_in_between(crash, step, nodes, roots, node)
+            self._explain_step_in_between(crash, step, run, node)
         return crash
 
-    def _explain_step_in_between(
-        self, crash: Crash, step: LastStep, nodes: list[Node], roots: Sequence[Any], changed: Node
-    ) -> None:
-        old = {node for node in nodes if sequence_number(node) < step.moment}
-        shared = SharedTensor.find(nodes, old, {changed}, crash.site, self.tracker)
+    def _explain_step_in_between(self, crash: Crash, step: LastStep, run: LiveBackward, changed: Node) -> None:
+        old = {node for node in run.nodes if sequence_number(node) < step.moment}
+        shared = self._shared(run, old, {changed}, crash.site)
         earlier = self._latest if self._latest and sequence_number(changed) in self._latest.numbers else None
         if shared is None or (earlier and earlier.place != crash.place):  # another loss's step came in between
             place = step.site[0]
@@ -366,7 +360,7 @@ class ErrorExplainer(Probe[Log]):
             return
         crash.explanation += f". This backward reaches it through {shared.describe()}"
         crash.fix = shared.cure(earlier, has_stepped=True) + ". Then drop retain_graph=True" * bool(earlier)
-        crash.graph = self._picture(roots, shared, "made before the step")
+        crash.graph = self._picture(run, shared, "made before the step")
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -378,9 +372,8 @@ def _address(tensor: Tensor | None) -> int:
         return 0
 
 
-def _describe(saved: SavedSlot, address: int) -> str:
-    assert saved.tensor is not None
+def _describe(saved: Tensor, address: int) -> str:
     for name, tensor in reachable():
         if _address(tensor) == address and "[*]" not in name:
             return f"`{name}` {list(tensor.shape)}"
-    return f"a tensor of shape {list(saved.tensor.shape)}"
+    return f"a tensor of shape {list(saved.shape)}"

@@ -18,21 +18,9 @@ from accumlab._nodes import DEEPEST
 from accumlab._torch_private import in_backward
 from accumlab._training import has_its_own_step, parameters_of, wraps_another
 from accumlab.trace import events
+from accumlab.trace import log as logs
 from accumlab.trace.grads import GradTracker, common_ratio
 from accumlab.trace.hooks import hooks_installed
-from accumlab.trace.log import (
-    Backward,
-    Clip,
-    Edit,
-    LoopLog,
-    OptimizerTally,
-    Rescale,
-    ScalerUpdate,
-    SchedulerTally,
-    Step,
-    Stop,
-    Unscale,
-)
 from accumlab.trace.params import CannotRecord, ParamState
 from accumlab.trace.places import NOWHERE, Place, Site, current_site
 from accumlab.trace.probes import LiveBackward, Probe, read_graph
@@ -44,19 +32,19 @@ class Recorder:
     It stops at a graph of more than `most_nodes` nodes, because Python can crash as it releases one that it has seen.
     """
 
-    def __init__(self, log: LoopLog, most_nodes: float = DEEPEST) -> None:
+    def __init__(self, log: logs.LoopLog, most_nodes: float = DEEPEST) -> None:
         self.log, self.tracker, self._most_nodes = log, GradTracker(log), most_nodes
         self._probes: Sequence[Probe] = ()
         self._lock = threading.RLock()
         self._trainer = threading.current_thread() if log.is_detailed else None
         self._has_ended = False
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._schedulers: weakref.WeakKeyDictionary[Any, SchedulerTally] = weakref.WeakKeyDictionary()
+        self._schedulers: weakref.WeakKeyDictionary[Any, logs.SchedulerTally] = weakref.WeakKeyDictionary()
         self._sites: dict[Site, Site] = {}
         self._site: Site = (NOWHERE,)  # of the latest event
         self._leaves: tuple[int, ...] = ()  # of the latest backward call
         self._run: LiveBackward | None = None  # the outermost backward under way
-        self._stepping: dict[int, tuple[Step, list[ParamState]]] = {}  # by the optimizer's id
+        self._stepping: dict[int, tuple[logs.Step, list[ParamState]]] = {}  # by the optimizer's id
         self._scaler_step: int | None = None  # the step count when GradScaler.step began
         self._grad_user: Place | None = None  # the latest line outside torch to use a `.grad`
 
@@ -100,7 +88,7 @@ class Recorder:
 
     def stop(self, why: str) -> None:
         """Record nothing more, and only count the backward calls and steps."""
-        self.log.stop = self.log.stop or Stop(why, self.log.backward_calls)
+        self.log.stop = self.log.stop or logs.Stop(why, self.log.backward_calls)
         self._run = None
 
     def _attempt(self, work: Callable[..., None], *args: Any) -> None:
@@ -189,7 +177,7 @@ class Recorder:
         """Return the optimizer's index in the log, and its parameters as they are now."""
         if optimizer not in self._optimizers:
             self._optimizers[optimizer] = len(self.log.optimizers)
-            self.log.optimizers.append(OptimizerTally(type(optimizer).__name__))
+            self.log.optimizers.append(logs.OptimizerTally(type(optimizer).__name__))
         index, params = self._optimizers[optimizer], self._states_of(parameters_of(optimizer))
         leaves, tally = frozenset(param.number for param in params), self.log.optimizers[index]
         if leaves != tally.leaves:
@@ -226,13 +214,13 @@ class Recorder:
         else:
             outer.call, outer.params = self._log_backward(run), run.params
 
-    def _log_backward(self, run: LiveBackward) -> Backward:
+    def _log_backward(self, run: LiveBackward) -> logs.Backward:
         self._locate()
         self._catch_up(run.params)
         leaves = tuple(param.number for param in run.params if param.is_trained)
         self._leaves = self._leaves if leaves == self._leaves else leaves  # one copy serves a whole run
         nodes = min(run.numbers, default=0), max(run.numbers, default=0)
-        call = Backward(self.log.tick(), self._site, self.log.backward_calls + 1, self._leaves, nodes)
+        call = logs.Backward(self.log.tick(), self._site, self.log.backward_calls + 1, self._leaves, nodes)
         call.reaches_input = len(leaves) < len(run.params)
         for probe in self._probes:
             probe.backward_begins(run, call)
@@ -269,14 +257,14 @@ class Recorder:
         if id(event.optimizer) not in self._stepping:  # it began before the watch, or on another thread
             return
         step, params = self._stepping.pop(id(event.optimizer))
-        written = self.tracker.accept(params, self._site, Edit(self.log.tick(), self._site))
+        written = self.tracker.accept(params, self._site, logs.Edit(self.log.tick(), self._site))
         if has_its_own_step(event.optimizer) and (factor := common_ratio(written)):
-            step.changes += (Rescale(step.clock, step.site, factor),)  # it divides the gradient for itself
+            step.changes += (logs.Rescale(step.clock, step.site, factor),)  # it divides the gradient for itself
         self.tracker.in_closure, self._grad_user = False, None
         for probe in self._probes:
             probe.step_ends(step, params)
 
-    def _step(self, index: int, params: list[ParamState]) -> tuple[Step, list[ParamState]]:
+    def _step(self, index: int, params: list[ParamState]) -> tuple[logs.Step, list[ParamState]]:
         step = self.tracker.step(params, index, self._site)
         step.through_scaler = self._scaler_step is not None
         tally = self.log.optimizers[index]
@@ -306,9 +294,10 @@ class Recorder:
         for call in {call for param in params for call in param.unstepped}:
             call.read = True  # the norm that it returns can decide whether to step
         if limit >= events.NO_LIMIT:
-            self.tracker.accept(params, self._site, Edit(self.log.tick(), self._site))
+            self.tracker.accept(params, self._site, logs.Edit(self.log.tick(), self._site))
             return
-        clip = Clip(self.log.tick(), self._site, limit, None if event.norm is None else float(event.norm), len(params))
+        norm = None if event.norm is None else float(event.norm)
+        clip = logs.Clip(self.log.tick(), self._site, limit, norm, len(params))
         clip.optimizers = frozenset(optimizer for param in params for optimizer in param.optimizers)
         clip.idle = not self.tracker.attach(clip, params)
         self.tracker.accept(params, self._site, clip)
@@ -317,7 +306,7 @@ class Recorder:
         params = self._states_of(event.parameters)
         for param in params:
             param.grad_mark = None  # unscaling leaves the version counters as they are
-        self.tracker.attach(unscale := Unscale(self.log.tick(), self._site), params)
+        self.tracker.attach(unscale := logs.Unscale(self.log.tick(), self._site), params)
         self.tracker.accept(params, self._site, unscale)
 
     def _scaler_step_begins(self, _: events.ScalerStepBegins) -> None:
@@ -331,7 +320,7 @@ class Recorder:
     def _scaler_updated(self, _: events.ScalerUpdated) -> None:
         latest = {param: param.unstepped[-1] for param in self.tracker.recent if param.unstepped}
         waiting = [param for param, call in latest.items() if call.scale and not call.excuse]
-        self.tracker.attach(ScalerUpdate(self.log.tick(), self._locate()), waiting)
+        self.tracker.attach(logs.ScalerUpdate(self.log.tick(), self._locate()), waiting)
 
     def _scheduler_stepped(self, event: events.SchedulerStepped) -> None:
         scheduler = event.scheduler
@@ -341,7 +330,7 @@ class Recorder:
             return
         if scheduler not in self._schedulers:
             owner = self._optimizers.get(scheduler.optimizer, max(owners))
-            self._schedulers[scheduler] = SchedulerTally(type(scheduler).__name__, owner)
+            self._schedulers[scheduler] = logs.SchedulerTally(type(scheduler).__name__, owner)
             self.log.schedulers.append(self._schedulers[scheduler])
         tally = self._schedulers[scheduler]
         tally.calls += 1

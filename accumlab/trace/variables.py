@@ -21,6 +21,7 @@ DEPTH = 3  # levels to look into the ends of a long container, as for a list of 
 LONG = 2000  # a longer container is taken for a data set, unless one of its ends has a graph
 _PLAIN = (str, bytes, int, float, complex, type(None), range, types.FrameType, types.CodeType, types.TracebackType)
 _NOTEBOOK = ("In", "Out", "get_ipython", "exit", "quit", "_ih", "_oh", "_dh")
+_NOT_SEARCHED = ("IPython", "ipykernel", "matplotlib", "logging", "_pytest", "accumlab.tools", "accumlab.trace")
 Named = tuple[str, Any]
 
 
@@ -120,10 +121,8 @@ def _captured(name: str, function: types.FunctionType) -> Iterator[Named]:
             yield variable, cell.cell_contents
         except ValueError:  # not assigned yet
             continue
-    defaults = function.__defaults__ or ()
-    yield from zip(
-        reversed(function.__code__.co_varnames[: function.__code__.co_argcount]), reversed(defaults), strict=False
-    )
+    arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
+    yield from zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False)
 
 
 def _attributes(name: str, value: Any) -> Iterator[Named]:
@@ -131,9 +130,7 @@ def _attributes(name: str, value: Any) -> Iterator[Named]:
     kind = type(value)
     if kind.__module__ in ("builtins", "collections") and kind is not types.FunctionType:
         return
-    if str(kind.__module__).startswith(
-        ("IPython", "ipykernel", "matplotlib", "logging", "_pytest", "accumlab.tools", "accumlab.trace")
-    ):
+    if str(kind.__module__).startswith(_NOT_SEARCHED):
         return
     try:
         attributes = dict(object.__getattribute__(value, "__dict__"))

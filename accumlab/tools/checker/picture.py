@@ -85,9 +85,8 @@ def _label_calls(axes: Axes, calls: list[Backward]) -> None:
     counts = [term.count if (term := _own_term(call)) else None for call in calls]
     show_counts = len(set(counts)) > 1 and all(counts)
     below = [f"\n({count:.4g})" if show_counts else "" for count in counts]
-    axes.set_xticks(
-        range(len(calls)), [f"{call.number}{text}" for call, text in zip(calls, below, strict=True)], size=8
-    )
+    labels = [f"{call.number}{text}" for call, text in zip(calls, below, strict=True)]
+    axes.set_xticks(range(len(calls)), labels, size=8)
     axes.set_xlabel("backward call" + " (its count)" * show_counts)
 
 

@@ -92,9 +92,8 @@ def nothing_accumulated(log: Log) -> Iterator[Finding | NotChecked]:
             yield _not_checked(own[0], f"{seen}, although {passes} forward passes built a graph. {others}")
         twins = [term for term in call.terms if term.has_twin and term.kind is Reduction.MEAN]
         if twins and not close(sum(term.weight for term in twins), 1):
-            yield _not_checked(
-                own[0], "it adds up two similar losses, which may be two micro-batches or two kinds of batch"
-            )
+            why = "it adds up two similar losses, which may be two micro-batches or two kinds of batch"
+            yield _not_checked(own[0], why)
 
 
 def _divisor_of_the_whole_loss(window: Window) -> int:
@@ -124,9 +123,8 @@ def _judge(window: Window) -> Balance | NotChecked | None:
         return next((balance for balance in balances if balance.scale is WeightSum.RANKS), None)
     if obstacle := _obstacle(window):
         return _not_checked(window, obstacle)
-    return _worst(not_right, len(not_right) < len(balances)) or _not_checked(
-        window, _why_unclear(not_right[0].series[0])
-    )
+    worst = _worst(not_right, some_are_right=len(not_right) < len(balances))
+    return worst or _not_checked(window, _why_unclear(not_right[0].series[0]))
 
 
 def _all_terms_add_up(window: Window) -> bool:

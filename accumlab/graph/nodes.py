@@ -18,7 +18,7 @@ WORST_FIRST: tuple[State, ...] = ("freed", "changed", "unknown", "alive")
 class Operation:
     """What is true of a node for as long as it lives. `inputs` are ids, and a leaf has a `name` and a `shape`."""
 
-    id: int
+    id: int = field(compare=False)  # the same in every snapshot that has this node
     op: str
     inputs: tuple[int, ...] = ()
     name: str | None = None
@@ -54,16 +54,10 @@ def own_bytes(saved: Iterable[Saved]) -> int:
 
 
 @dataclass(frozen=True)
-class GraphNode:
-    """An operation, or a leaf (then `name` and `shape` are set). `inputs` are positions in the graph's `nodes`."""
+class GraphNode(Operation):
+    """An operation or a leaf, with what it has saved. Here, `inputs` are positions in the graph's `nodes`."""
 
-    op: str
-    inputs: tuple[int, ...] = ()
     saved: tuple[Saved, ...] = ()
-    name: str | None = None
-    shape: Shape | None = None
-    module: str | None = None
-    id: int = field(default=-1, compare=False)  # the same in every snapshot that has this node
 
     @property
     def state(self) -> State | None:
@@ -93,7 +87,7 @@ class Snapshot:
         for key, saved in states.items():
             fixed = structure[key]
             inputs = tuple(position[parent] for parent in fixed.inputs)
-            nodes.append(GraphNode(fixed.op, inputs, saved, fixed.name, fixed.shape, fixed.module, key))
+            nodes.append(GraphNode(key, fixed.op, inputs, fixed.name, fixed.shape, fixed.module, saved))
         return cls(tuple(nodes), tuple((position[key], shape) for key, shape in outputs))
 
     @property

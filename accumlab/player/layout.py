@@ -3,8 +3,8 @@
 Graphviz isn't asked, because it would order the columns as it pleases.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import groupby
 
 from accumlab._text import plural
@@ -19,26 +19,18 @@ FEW_OPERATIONS = 3  # a line with no module and no more than these gets a box fo
 MOST_LEAF_BOXES = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class GridCell:
     box: Box
     column: int
     row: int  # 0 is the row of leaves
+    turns: Turns | None = None  # None for leaves, and for the time before the recording
+    is_top: bool = False  # of its column's operations
 
 
-@dataclass
-class Layout:
-    cells: list[GridCell] = field(default_factory=list)
-    columns: list[Turns | None] = field(default_factory=list)  # None is the time before the recording
-    home: dict[int, GridCell] = field(default_factory=dict)  # by a node's id
-
-    def add(self, cell: GridCell) -> None:
-        self.home.update({member.id: cell for member in cell.box.members})
-        self.cells.append(cell)
-
-
-def lay_out(recording: Recording) -> Layout:
-    layout = Layout()
+def lay_out(recording: Recording) -> dict[int, GridCell]:
+    """Return each node's cell, by its id. The nodes of one box follow each other."""
+    home: dict[int, GridCell] = {}
     origins, structure = recording.origins, recording.structure
     operations = [operation for _, operation in sorted(structure.items()) if operation.name is None]
 
@@ -51,14 +43,17 @@ def lay_out(recording: Recording) -> Layout:
 
     columns = [(turns, list(run)) for (turns, _), run in groupby(operations, column_of)]
     for column, (turns, members) in enumerate(columns):
-        layout.columns.append(turns)
         row = 0
         for _, line in groupby(members, line_of):
             for box in _boxes_of_line(list(line), len(columns) > 2):
-                row = 1 + max([row, *_rows_above(box, layout)])
-                layout.add(GridCell(box, column, row))
-    _add_leaves(layout, structure)
-    return layout
+                sources = (home[key] for member in box.members for key in member.inputs if key in home)
+                # A box lies below its inputs. Earlier iterations don't count, or a long loop would be a staircase.
+                above = [source.row for source in sources if not (source.turns and turns)]
+                cell = GridCell(box, column, 1 + max([row, *above]), turns, is_top=row == 0)
+                home |= {member.id: cell for member in box.members}
+                row = cell.row
+    _add_leaves(home, structure)
+    return home
 
 
 def _boxes_of_line(operations: list[Operation], has_many_columns: bool) -> list[Box]:
@@ -68,18 +63,10 @@ def _boxes_of_line(operations: list[Operation], has_many_columns: bool) -> list[
     return [Box([operation]) for operation in operations] if len(operations) <= FEW_OPERATIONS else [Box(operations)]
 
 
-def _rows_above(box: Box, layout: Layout) -> Iterator[int]:
-    """Yield the rows of a box's inputs. Earlier iterations don't count, or a long loop would be a staircase."""
-    for member in box.members:
-        for source in filter(None, map(layout.home.get, member.inputs)):
-            if not (layout.columns[source.column] and layout.columns[-1]):
-                yield source.row
-
-
-def _add_leaves(layout: Layout, structure: Mapping[int, Operation]) -> None:
+def _add_leaves(home: dict[int, GridCell], structure: Mapping[int, Operation]) -> None:
     """Put the leaves along the top, each above its first use if there is room. A model's parameters share a box."""
     first_use: dict[int, int] = {}
-    for key, cell in layout.home.items():
+    for key, cell in home.items():
         for parent in structure[key].inputs:
             first_use.setdefault(parent, cell.column)
     owners: dict[str, list[Operation]] = {}
@@ -91,6 +78,5 @@ def _add_leaves(layout: Layout, structure: Mapping[int, Operation]) -> None:
     for owner, leaves in owners.items():
         names = list(dict.fromkeys(leaf.name or "" for leaf in leaves))
         column = max(column + 1, min(first_use.get(leaf.id, 0) for leaf in leaves))
-        layout.add(
-            GridCell(Box(leaves, names[0] if len(names) == 1 else owner or plural(len(names), "other")), column, 0)
-        )
+        cell = GridCell(Box(leaves, names[0] if len(names) == 1 else owner or plural(len(names), "other")), column, 0)
+        home |= {leaf.id: cell for leaf in leaves}

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from typing import Any
 
 from accumlab._modules import ancestor, list_largest, totals_by_module
@@ -13,7 +12,7 @@ from accumlab.graph.nodes import Saved, own_bytes, worst_state
 from accumlab.memory.trace import MEMORY_KINDS
 from accumlab.player.captions import only_leaf, show_amount, show_saved
 from accumlab.player.frames import Frame, Grad, Recording, Share, Turns
-from accumlab.player.layout import GridCell, Layout, lay_out
+from accumlab.player.layout import GridCell, lay_out
 from accumlab.trace.log import Amount
 
 Scene = dict[str, Any]
@@ -55,19 +54,19 @@ FILLS = {
 
 def scene_of(recording: Recording) -> Scene:
     """Return the scene. It refers to nodes by number, and they are numbered so that each box has a `span` of them."""
-    layout = lay_out(recording)
-    numbers = {key: number for number, key in enumerate(layout.home)}
+    home = lay_out(recording)
+    numbers = {key: number for number, key in enumerate(home)}
     stacks = _stack_names({grad.name: None for frame in recording.frames for grad in frame.grads})
     edges = [
-        (numbers[parent], numbers[key], _is_carried(layout, layout.home[parent], cell))
-        for key, cell in layout.home.items()
+        (numbers[parent], numbers[key], _is_carried(home[parent], cell))
+        for key, cell in home.items()
         for parent in recording.structure[key].inputs
     ]
     across = ACROSS_IF_CARRIED if any(is_carried for _, _, is_carried in edges) else ACROSS
     scene: Scene = {
         "lines": list(recording.source.lines.items()),
         "grid": {"width": WIDTH, "height": HEIGHT, "across": across, "down": DOWN},
-        "boxes": [_cell(place, layout, recording, numbers) for place in range(len(layout.cells))],
+        "boxes": [_cell(cell, recording, numbers) for cell in dict.fromkeys(home.values())],
         "edges": edges,
         "frames": [_frame(frame, numbers, stacks) for frame in recording.frames],
         "memory": _memory(recording),
@@ -90,10 +89,9 @@ def legend_of(scene: Scene, frames: list[dict[str, Any]], looks: list[dict[str, 
     return [(name, text) for name, text in LEGEND.items() if name in shown or marks.get(name)]
 
 
-def _is_carried(layout: Layout, source: GridCell, target: GridCell) -> bool:
+def _is_carried(source: GridCell, target: GridCell) -> bool:
     """Return whether an edge comes from an earlier iteration, which is how a graph outlives its step."""
-    earlier, later = layout.columns[source.column] if source.row else None, layout.columns[target.column]
-    return bool(earlier and later and earlier != later)
+    return bool(source.turns and target.turns and source.turns != target.turns)
 
 
 def look_at(box: dict[str, Any], frame: int) -> dict[str, Any] | None:
@@ -101,15 +99,13 @@ def look_at(box: dict[str, Any], frame: int) -> dict[str, Any] | None:
     return next((look for look in reversed(box["looks"]) if look["from"] <= frame), None)
 
 
-def _cell(place: int, layout: Layout, recording: Recording, numbers: dict[int, int]) -> dict[str, Any]:
-    cell = layout.cells[place]
-    is_top = cell.row and (place == 0 or layout.cells[place - 1].column != cell.column)
+def _cell(cell: GridCell, recording: Recording, numbers: dict[int, int]) -> dict[str, Any]:
     letters = (recording.origins[member.id].forward for member in cell.box.members)
     return _box(cell.box, recording, numbers) | {
         "column": cell.column,
         "row": cell.row,
         "leaves": len({member.name for member in cell.box.members} - {None}),
-        "heading": _heading(layout.columns[cell.column]) if is_top else "",
+        "heading": _heading(cell.turns) if cell.is_top else "",
         "forward": next(filter(None, letters), ""),
     }
 
@@ -243,7 +239,7 @@ def _stack_names(leaves: Iterable[str]) -> dict[str, str]:
 
 
 def _stack(name: str, grads: Sequence[Grad]) -> dict[str, Any]:
-    calls = sorted(set().union(*(map(attrgetter("backward"), grad.shares) for grad in grads)))
+    calls = sorted({share.backward for grad in grads for share in grad.shares})
     shown = calls[1 - MOST_STACK_ROWS :] if len(calls) > MOST_STACK_ROWS else calls
     latest = [share for grad in grads for share in grad.shares[-MOST_STACK_ROWS:]]
     rows = [_row([share for share in latest if share.backward == call]) for call in shown]

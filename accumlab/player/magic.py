@@ -1,12 +1,12 @@
 """`%%step_through`: record one notebook cell, and show the player."""
 
-import argparse
 import linecache
 import shlex
 from itertools import count
-from typing import Any, NoReturn
+from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.magic_arguments import MagicArgumentParser
 from IPython.display import display
 
 from accumlab._shell import Cell, note_missing_error
@@ -16,11 +16,9 @@ from accumlab.player.steps import Steps
 
 USAGE = "%%step_through [--frames N] [--raises TEXT]"
 _runs = count(1)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(message)
+_parser = MagicArgumentParser()  # it raises a UsageError where argparse would exit
+_parser.add_argument("--frames", type=int, default=MOST_FRAMES)
+_parser.add_argument("--raises")
 
 
 def step_through_cell(shell: Any, line: str, cell: str) -> Any:
@@ -31,9 +29,9 @@ def step_through_cell(shell: Any, line: str, cell: str) -> Any:
         raise UsageError("%%step_through can't follow a cell that awaits; await in the cell before this one")
     source = Source(name, "".join(linecache.getlines(name)[1:]), first=2)  # as Python, with its magics translated
     try:
-        options = _options(line)
+        options = _parser.parse_args(shlex.split(line, comments=True))
         recorder = FrameRecorder(source, options.frames)
-    except ValueError as error:
+    except (UsageError, ValueError) as error:
         raise UsageError(f"{error}. Usage: {USAGE}") from None
     if source.is_empty:
         raise UsageError("%%step_through has no code to step through; write some below it")
@@ -50,10 +48,3 @@ def step_through_cell(shell: Any, line: str, cell: str) -> Any:
     if options.raises is not None:
         note_missing_error(options.raises)
     return value
-
-
-def _options(line: str) -> argparse.Namespace:
-    parser = _Parser(add_help=False)
-    parser.add_argument("--frames", type=int, default=MOST_FRAMES)
-    parser.add_argument("--raises")
-    return parser.parse_args(shlex.split(line, comments=True))

@@ -50,16 +50,16 @@ def still(scene: Scene) -> tuple[bytes, str]:
     figure = look.Picture(dpi=look.DPI)
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
-    top = 0.0
-    for number in key_frames(scene):
+    numbers, top = key_frames(scene), 0.0
+    for number in numbers:
         top = _draw_frame(axes, scene, number, top)
-    top = _draw_legend(axes, scene, top)
+    top = _draw_legend(axes, scene, numbers, top)
     for line in textwrap.wrap(scene["note"], 120):
         _text(axes, 10, top + 8, line, style="italic")
         top += 18
     axes.set(xlim=(0, PAGE), ylim=(top, 0))
     figure.set_size_inches(PAGE / look.DPI, top / look.DPI)
-    frames = (scene["frames"][number] for number in key_frames(scene))
+    frames = (scene["frames"][number] for number in numbers)
     alt = " ".join(f"Line {frame['lines'][0]}: {frame['caption']}" for frame in frames)
     with warnings.catch_warnings(action="ignore"):  # about letters that the font lacks
         png = figure.png()
@@ -73,9 +73,8 @@ def _in_few_colours(png: bytes) -> bytes:
     return buffer.getvalue()
 
 
-def _draw_legend(axes: Axes, scene: Scene, top: float) -> float:
+def _draw_legend(axes: Axes, scene: Scene, numbers: list[int], top: float) -> float:
     """Explain what the key frames show. A box states its size in words, so a still needs no bars."""
-    numbers = key_frames(scene)
     looks = [found for number in numbers for box in scene["boxes"] if (found := look_at(box, number))]
     legend = dict(legend_of(scene, [scene["frames"][number] for number in numbers], looks))
     legend.pop("bar", None)

@@ -14,6 +14,9 @@ export function make(tag, attributes = {}, ...children) {
   return element;
 }
 
+export const div = (classes, ...children) => make("div", { class: classes }, ...children);
+export const span = (classes, ...children) => make("span", { class: classes }, ...children);
+
 export function button(text, name, action) {
   const element = make("button", { type: "button", "aria-label": name, title: name }, text);
   element.addEventListener("click", action);
@@ -49,9 +52,7 @@ export function viewport() {
   pane.addEventListener("click", (event) => {
     if (event.detail && dragged >= SHORTEST_DRAG) event.stopPropagation(); // a click by key has no detail
   }, true);
-  const buttons = [
-    button("−", "Zoom out", () => zoomBy(1 / ZOOM.step)),
-    button("+", "Zoom in", () => zoomBy(ZOOM.step)),
-  ];
-  return { pane, buttons };
+  const zoomOut = button("−", "Zoom out", () => zoomBy(1 / ZOOM.step));
+  const zoomIn = button("+", "Zoom in", () => zoomBy(ZOOM.step));
+  return { pane, buttons: [zoomOut, zoomIn] };
 }

@@ -1,7 +1,7 @@
 // The player's graph. It is drawn again only when a box is opened or closed. A move to another frame changes just
 // classes and text, so boxes stay in place.
 
-import { make, viewport } from "../graph/viewport.js";
+import { div, make, span, viewport } from "../graph/viewport.js";
 
 const MARGIN = 12; // all in pixels
 const TOP = 22;
@@ -59,8 +59,9 @@ function arrange({ boxes, grid }, opened) {
 
 // A curve with an arrowhead. It goes straight down if no box is in the way, and otherwise from side to side.
 function arrow(start, end) {
+  const isTop = end.previous?.cell.column !== end.cell.column;
   let points;
-  if (end.y > start.y && (!end.above || end.above === start)) {
+  if (end.y > start.y && (isTop || end.previous === start)) {
     const [x0, x1] = [start.x + start.width / 4, end.x + end.width / 4];
     points = [[x0, start.y + start.height], [x0, end.y - 4], [x1, end.y - 17], [x1, end.y]];
   } else {
@@ -80,9 +81,8 @@ function edgesOf(scene, home) {
   for (const [from, to, isCarried] of scene.edges) {
     const [source, target] = [home[from], home[to]];
     const key = `${source.box.span} ${source.cell.leaves > 1 ? target.cell.column : target.box.span}`;
-    if (source !== target && !edges.has(key)) {
-      edges.set(key, { source, target, isCarried, element: arrow(source, target) });
-    }
+    if (source === target || edges.has(key)) continue;
+    edges.set(key, { source, target, isCarried, element: arrow(source, target) });
   }
   return [...edges.values()];
 }
@@ -91,22 +91,18 @@ function boxView({ box, x, y, width, height, isOpen }, largest) {
   const status = make("text", { class: "status", x: width / 2, y: isOpen ? 27 : 29 });
   const bar = make("rect", { class: "bar", y: height - 4, height: 4 });
   const tag = { back: make("rect", { y: height - 1, height: 15, rx: 7 }), text: make("text", { y: height + 10 }) };
-  const element = make(
-    "g",
-    { transform: `translate(${x} ${y})` },
-    make("rect", { class: "ring", x: -3, y: -3, width: width + 6, height: height + 6, rx: 6 }),
-    make("rect", { class: "body", width, height, rx: 3 }),
-    make("text", { x: width / 2, y: 15 }, box.title),
-    status,
-    bar,
-    make("g", { class: "tag" }, tag.back, tag.text),
-  );
+  const ring = make("rect", { class: "ring", x: -3, y: -3, width: width + 6, height: height + 6, rx: 6 });
+  const body = make("rect", { class: "body", width, height, rx: 3 });
+  const title = make("text", { x: width / 2, y: 15 }, box.title);
+  const element = make("g", { transform: `translate(${x} ${y})` }, ring, body, title, status, bar);
+  element.append(make("g", { class: "tag" }, tag.back, tag.text));
   if (box.parts.length) element.append(make("text", { x: width - 6, y: 28 }, isOpen ? "−" : "+"));
   if (box.forward) {
     const back = make("rect", { x: -7, y: -7, width: 8 + 7 * box.forward.length, height: 15, rx: 4 });
     const letter = make("text", { x: -3 + 3.5 * box.forward.length, y: 4 }, box.forward);
     element.append(make("g", { class: chipClass(box.forward) }, back, letter));
   }
+  if (box.heading) element.append(make("text", { class: "heading", x: width / 2, y: 13 - y }, box.heading));
   function show(look, mark, label) {
     const state = !look ? "future" : isOpen ? "open" : look.state;
     element.setAttribute("class", `box ${state} ${mark}${box.parts.length ? " opens" : ""}`);
@@ -120,19 +116,15 @@ function boxView({ box, x, y, width, height, isOpen }, largest) {
     tag.back.setAttribute("x", width + 2 - size);
     tag.back.setAttribute("width", size);
   }
-  return { element, show };
-}
-
-function legendOf(scene, buttons) {
-  const keys = scene.legend.map(([name, text]) => make("span", { class: `key ${name}` }, text));
-  const hint = scene.boxes.some((box) => box.parts.length) ? "Click a box with a + to open it. " : "";
-  return make("div", { class: "label legend" }, ...buttons, hint, ...keys);
+  return { element, body, show };
 }
 
 export function graphView(scene) {
   const { pane, buttons } = viewport();
   const tip = make("div", { class: "tip", role: "tooltip", hidden: "" });
-  const element = make("div", { class: "graph" }, pane, tip, legendOf(scene, buttons));
+  const keys = scene.legend.map(([name, text]) => span(`key ${name}`, text));
+  const hint = scene.boxes.some((box) => box.parts.length) ? "Click a box with a + to open it. " : "";
+  const element = div("graph", pane, tip, div("label legend", ...buttons, hint, ...keys));
   const opened = new Set();
   let items = []; // the boxes that are drawn
   let home = []; // the closed box of each node
@@ -145,9 +137,7 @@ export function graphView(scene) {
     const closed = placed.filter((item) => !item.isOpen);
     const largest = closed.flatMap((item) => item.box.looks).reduce((most, look) => Math.max(most, look.bytes), 1);
     home = closed.flatMap((item) => Array(item.box.span[1] - item.box.span[0]).fill(item));
-    closed.forEach((item, place) =>
-      item.above = closed[place - 1]?.cell.column === item.cell.column && closed[place - 1]
-    );
+    closed.forEach((item, place) => item.previous = closed[place - 1]);
     items = placed.map((item) => Object.assign(item, boxView(item, largest)));
     for (const item of items) {
       for (const type of ["pointerenter", "focus"]) item.element.addEventListener(type, () => showTip(item));
@@ -155,22 +145,16 @@ export function graphView(scene) {
       if (item.box.parts.length) item.element.addEventListener("click", () => openOrClose(item.box));
     }
     edges = edgesOf(scene, home);
-    const headed = items.filter((item) => item.box.heading);
-    for (const item of headed) {
-      item.element.append(make("text", { class: "heading", x: item.width / 2, y: 13 - item.y }, item.box.heading));
-    }
     const parts = [...items.filter((item) => item.isOpen), ...edges, ...closed].map((part) => part.element);
-    const picture = make("svg", { viewBox: `0 0 ${width} ${height}` });
+    const picture = make("svg", { viewBox: `0 0 ${width} ${height}`, style: `--width: ${width}px` });
     picture.classList.toggle("crowded", items.length > MOST_ANIMATED);
     for (const part of parts) picture.append(part);
-    picture.style.setProperty("--width", `${width}px`);
     pane.replaceChildren(items.length ? picture : "This code builds no graph.");
     return width;
   }
 
   function openOrClose(box) {
     if (!opened.delete(box)) opened.add(box);
-    pointedAt = null;
     draw();
     update();
     items.find((item) => item.box === box).element.focus({ preventScroll: true });
@@ -184,7 +168,7 @@ export function graphView(scene) {
     const lines = [...item.box.about, ...item.holders ? [`held by ${item.holders}`] : [], ...item.look.details];
     tip.replaceChildren(...lines.map((line) => make("div", {}, line)));
     const room = element.getBoundingClientRect();
-    const body = item.element.querySelector(".body").getBoundingClientRect();
+    const body = item.body.getBoundingClientRect();
     tip.style.left = "0";
     tip.style.left = `${Math.max(0, Math.min(body.left - room.left, room.width - tip.offsetWidth))}px`;
     tip.style.top = `${body.bottom - room.top + 6}px`;
@@ -218,7 +202,7 @@ export function graphView(scene) {
     update();
     const newest = home[frame.fault] ?? items.findLast((item) => item.look && item.cell.row);
     // Someone who has opened a box is looking at it.
-    if (newest && !opened.size) reveal(pane, newest.element.querySelector(".body"));
+    if (newest && !opened.size) reveal(pane, newest.body);
   }
   element.style.setProperty("--first-width", `${draw()}px`);
   return { element, show };

@@ -7,12 +7,14 @@ import anywidget
 import traitlets
 
 from accumlab._files import joined_scripts
+from accumlab._plotting import MEMORY_COLOURS
 from accumlab.player.scene import FILLS, Scene
 
 HERE = Path(__file__).parent
 SCRIPT = joined_scripts(HERE.parent / "graph" / "viewport.js", HERE / "graph.js", HERE / "player.js")
+COLOURS = FILLS | MEMORY_COLOURS | {"gradients": "#6F62C4"}  # the charts' indigo is too dark for a dark theme
 STYLE = (HERE / "player.css").read_text(encoding="utf-8")
-STYLE += "".join(f".accumlab-player .{name} {{ --fill: {colour} }}\n" for name, colour in FILLS.items())
+STYLE += "".join(f".accumlab-player .{name} {{ --fill: {colour} }}\n" for name, colour in COLOURS.items())
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -1,6 +1,6 @@
 // Plays a scene (see scene.py).
 
-import { button, make } from "../graph/viewport.js";
+import { button, div, make, span } from "../graph/viewport.js";
 import { chipClass, graphView, reveal } from "./graph.js";
 
 const MILLISECONDS_A_FRAME = 1400;
@@ -9,10 +9,8 @@ const CURVE = { width: 300, height: 64 };
 // Each view has an element, and a function that shows a frame in it.
 
 function sourceView(scene) {
-  const rows = scene.lines.map(([number, text]) =>
-    make("div", { class: "row" }, make("span", { class: "number" }, `${number}`), make("span", {}, text))
-  );
-  const element = make("div", { class: "source" }, ...rows);
+  const rows = scene.lines.map(([number, text]) => div("row", span("number", `${number}`), span("", text)));
+  const element = div("source", ...rows);
   function show(frame) {
     const [first, last] = frame.lines;
     scene.lines.forEach(([number], place) => {
@@ -23,49 +21,27 @@ function sourceView(scene) {
   return { element, show };
 }
 
-function captionView() {
-  const element = make("div", { class: "caption", role: "status" });
-  function show(frame) {
-    element.replaceChildren(
-      ...frame.caption.split("`").map((text, place) => place % 2 ? make("code", {}, text) : text),
-    );
-  }
-  return { element, show };
-}
-
-function errorView() {
-  const element = make("div", { class: "error" });
-  function show(frame) {
-    element.textContent = frame.error;
-    element.hidden = !frame.error;
-  }
-  return { element, show };
+// In a caption, code stands between backticks.
+function withCode(caption) {
+  return caption.split("`").map((text, place) => place % 2 ? make("code", {}, text) : text);
 }
 
 function shareOf(share) {
-  const chips = share.forwards.map((letter) => make("span", { class: chipClass(letter) }, letter));
+  const chips = share.forwards.map((letter) => span(chipClass(letter), letter));
   const name = share.name + (share.stepped ? " stepped" : "");
   const title = `${name.replace("call", "backward call")}: ${share.amount}`;
-  const amount = make("span", { class: "amount" }, share.amount);
-  return make("div", { class: "share", title }, make("span", {}, name), ...chips, amount);
+  return make("div", { class: "share", title }, span("", name), ...chips, span("amount", share.amount));
+}
+
+function stackOf({ name, rows, total }) {
+  return div("stack", div("shares", ...rows.map(shareOf)), div("total", make("b", {}, name), " ", total));
 }
 
 function gradsView(scene) {
-  const stacks = make("div", { class: "stacks" });
   const tallest = Math.max(1, ...scene.frames.flatMap((frame) => frame.stacks.map((stack) => stack.rows.length)));
-  stacks.style.setProperty("--tallest", tallest);
-  const label = make("div", { class: "label" }, "What each backward call added to .grad");
-  function show(frame) {
-    stacks.replaceChildren(...frame.stacks.map((stack) =>
-      make(
-        "div",
-        { class: "stack" },
-        make("div", { class: "shares" }, ...stack.rows.map(shareOf)),
-        make("div", { class: "total" }, make("b", {}, stack.name), " ", make("span", {}, stack.total)),
-      )
-    ));
-  }
-  return { element: make("div", { class: "grads" }, label, stacks), show };
+  const stacks = make("div", { class: "stacks", style: `--tallest: ${tallest}` });
+  const element = div("grads", div("label", "What each backward call added to .grad"), stacks);
+  return { element, show: (frame) => stacks.replaceChildren(...frame.stacks.map(stackOf)) };
 }
 
 function memoryView(scene) {
@@ -82,29 +58,24 @@ function memoryView(scene) {
   });
   const veil = make("rect", { class: "veil", width, height });
   const cursor = make("line", { class: "cursor", y2: height });
-  const curve = make(
-    "svg",
-    { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" },
-    ...layers,
-    veil,
-    cursor,
-  );
+  const curve = make("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" });
+  curve.append(...layers, veil, cursor);
   const live = make("span");
-  const keys = kinds.map((kind) => make("span", { class: `key ${kind}` }, kind));
-  const total = make("div", { class: "total" }, make("b", {}, "memory"), " ", live);
+  const keys = kinds.map((kind) => span(`key ${kind}`, kind));
+  const element = div("memory", div("label", ...keys), curve, div("total", make("b", {}, "memory"), " ", live));
   function show(frame, number) {
     live.textContent = `${frame.live} (${label})`;
     veil.setAttribute("x", across(number + 1));
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, across(number + 1));
   }
-  return { element: make("div", { class: "memory" }, make("div", { class: "label" }, ...keys), curve, total), show };
+  return { element, show };
 }
 
 function controlsView(scene, moveBy, moveTo, playOrPause) {
   const play = button("Play", "Play or pause", playOrPause);
   const slider = make("input", { type: "range", min: 0, max: scene.frames.length - 1, "aria-label": "Frame" });
   slider.addEventListener("input", () => moveTo(slider.valueAsNumber));
-  const position = make("span", { class: "position" });
+  const position = span("position");
   const back = button("←", "Previous line", () => moveBy(-1));
   const on = button("→", "Next line", () => moveBy(1));
   function show(frame, number, isPlaying) {
@@ -112,7 +83,7 @@ function controlsView(scene, moveBy, moveTo, playOrPause) {
     play.textContent = isPlaying ? "Pause" : "Play";
     position.textContent = `${number + 1} of ${scene.frames.length}${frame.turn ? ` · ${frame.turn}` : ""}`;
   }
-  return { element: make("div", { class: "controls" }, back, on, play, slider, position), show };
+  return { element: div("controls", back, on, play, slider, position), show };
 }
 
 // The second argument is the text of an HTML file, before and after its scene.
@@ -134,8 +105,12 @@ export function mount(parent, scene, page) {
   function show(number) {
     current = Math.max(0, Math.min(last, number));
     if (current === last) pause();
-    root.classList.toggle("failed", Boolean(scene.frames[current].error));
-    for (const view of Object.values(views)) view.show(scene.frames[current], current, timer !== null);
+    const frame = scene.frames[current];
+    root.classList.toggle("failed", Boolean(frame.error));
+    caption.replaceChildren(...withCode(frame.caption));
+    error.textContent = frame.error;
+    error.hidden = !frame.error;
+    for (const view of [controls, source, graph, grads, memory]) view.show(frame, current, timer !== null);
   }
   function pause() {
     clearInterval(timer);
@@ -151,38 +126,30 @@ export function mount(parent, scene, page) {
     show(current === last ? 0 : current + 1);
   }
 
-  const views = {
-    controls: controlsView(scene, (frames) => moveTo(current + frames), moveTo, playOrPause),
-    source: sourceView(scene),
-    caption: captionView(),
-    graph: graphView(scene),
-    grads: gradsView(scene),
-    memory: memoryView(scene),
-    error: errorView(),
-  };
-  const row = (...children) => make("div", { class: "band" }, ...children);
+  const controls = controlsView(scene, (frames) => moveTo(current + frames), moveTo, playOrPause);
+  const source = sourceView(scene);
+  const caption = make("div", { class: "caption", role: "status" });
+  const graph = graphView(scene);
+  const grads = gradsView(scene);
+  const memory = memoryView(scene);
+  const error = div("error");
   const root = make(
     "div",
     { class: "accumlab-player tex2jax_ignore", tabindex: 0, role: "group", "aria-label": "Step-through player" },
-    views.controls.element,
-    row(
-      make("div", { class: "code" }, views.source.element, views.caption.element),
-      views.graph.element,
-    ),
-    row(views.grads.element, views.memory.element),
-    views.error.element,
-    make("div", { class: "note" }, scene.note),
+    controls.element,
+    div("band", div("code", source.element, caption), graph.element),
+    div("band", grads.element, memory.element),
+    error,
+    div("label", scene.note),
   );
   root.style.setProperty("--columns", 6 + Math.max(...scene.lines.map(([, text]) => text.length)));
-  if (page) views.controls.element.append(saveButton(scene, page));
+  if (page) controls.element.append(saveButton(scene, page));
   function takeKey(event) {
     const targets = { ArrowLeft: current - 1, ArrowRight: current + 1, Home: 0, End: last };
-    const [focused, ...around] = event.composedPath();
-    if (![focused, ...around].includes(root) || event.altKey || event.metaKey || event.ctrlKey || event.shiftKey) {
-      return;
-    }
+    const path = event.composedPath(); // it starts at what has the focus, even in a shadow root
+    if (!path.includes(root) || event.altKey || event.metaKey || event.ctrlKey || event.shiftKey) return;
     if (event.key in targets) moveTo(targets[event.key]);
-    else if (event.key === "Enter" && focused.matches(".opens")) focused.dispatchEvent(new Event("click"));
+    else if (event.key === "Enter" && path[0].matches(".opens")) path[0].dispatchEvent(new Event("click"));
     else return;
     event.preventDefault();
     event.stopPropagation();

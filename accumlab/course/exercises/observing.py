@@ -6,10 +6,10 @@ log, and the passes are followed through hooks on the grader's own model and los
 
 import copy
 import math
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -31,11 +31,6 @@ class Pass:
     walks: int = 0  # backward passes that went through it
     weight: float = 0.0  # for a loss: what those passes multiplied it by, in all
     walked_at: int = 0  # the log's clock when the latest walk began
-    saved: Callable[[], object] = lambda: None  # a weak reference to a tensor that its graph saved
-
-    @property
-    def alive(self) -> bool:
-        return self.saved() is not None
 
 
 @dataclass(frozen=True)
@@ -52,13 +47,17 @@ class NormChange:
         return self.new == 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class LiveGraphs:
-    """The passes whose graphs were alive at one moment."""
+    """The passes whose graphs were alive at one moment. Of two moments, the one with more samples is the larger."""
 
-    graphs: int = 0
     samples: int = 0
-    retained: int = 0  # those that a backward had already gone through
+    graphs: int = 0
+    retained: int = field(default=0, compare=False)  # those that a backward had already gone through
+
+    @classmethod
+    def of(cls, calls: list[Pass]) -> "LiveGraphs":
+        return cls(sum(call.size for call in calls), len(calls), sum(call.walks > 0 for call in calls))
 
 
 @dataclass
@@ -83,6 +82,9 @@ class AnswerLog:
         self.weights: list[Tensor] = []  # the model's, before each step
         self.rest = AnswerWindow()
         self.most_forwards = self.most_losses = LiveGraphs()
+        # Each pass, for as long as a tensor that only its graph holds is alive.
+        self._live_forwards: WeakValueDictionary[Pass, Tensor] = WeakValueDictionary()
+        self._live_losses: WeakValueDictionary[Pass, Tensor] = WeakValueDictionary()
         self._parameters = list(model.parameters())
         self._recorder = Recorder(LoopLog(is_detailed=True))
         self._norms: dict[int, float] = {}  # of each parameter's `.grad`, in the log as far as it has been read
@@ -110,9 +112,9 @@ class AnswerLog:
             arguments = (*args, *kwargs.values())
             given = tuple(value for value in arguments if not getattr(value, "requires_grad", False))
             call = Pass(len(arguments[0]) if arguments and isinstance(arguments[0], Tensor) else 1, given)
-            result = self._mark(function(*args, **kwargs), call)
+            result = self._mark(function(*args, **kwargs), call, self._live_losses)
             self.rest.losses.append(call)
-            self.most_losses = self._larger(self.most_losses, [c for w in self._windows() for c in w.losses])
+            self.most_losses = max(self.most_losses, LiveGraphs.of(list(self._live_losses)))
             return result
 
         return watched
@@ -123,22 +125,20 @@ class AnswerLog:
         nn.utils.vector_to_parameters(self.weights[step], model.parameters())
         return model
 
-    def _windows(self) -> list[AnswerWindow]:
-        return [*self.steps, self.rest]
-
     def _forward(self, output: Tensor) -> Tensor:
         call = Pass(len(output))
-        output = self._mark(output, call)
+        output = self._mark(output, call, self._live_forwards)
         self.rest.forwards.append(call)
-        self.most_forwards = self._larger(self.most_forwards, [c for w in self._windows() for c in w.forwards])
+        self.most_forwards = max(self.most_forwards, LiveGraphs.of(list(self._live_forwards)))
         return output
 
-    def _mark(self, output: Tensor, call: Pass) -> Tensor:
+    def _mark(self, output: Tensor, call: Pass, live: WeakValueDictionary[Pass, Tensor]) -> Tensor:
         """Multiply by a 1 that only the graph holds. It dies when backward frees the graph, or nothing reaches it."""
         if not (torch.is_grad_enabled() and output.requires_grad):
             return output
         one = torch.ones((), dtype=output.dtype)
-        call.has_graph, call.saved = True, weakref.ref(one)
+        call.has_graph = True
+        live[call] = one
         marked = output * one
         assert marked.grad_fn
         # On the node: a tensor's hook also fires when autograd.grad stops at that tensor.
@@ -178,9 +178,3 @@ class AnswerLog:
         self._end_window()
         self.steps.append(self.rest)
         self.rest = AnswerWindow()
-
-    @staticmethod
-    def _larger(before: LiveGraphs, calls: list[Pass]) -> LiveGraphs:
-        alive = [call for call in calls if call.alive]
-        now = LiveGraphs(len(alive), sum(call.size for call in alive), sum(call.walks > 0 for call in alive))
-        return max(before, now, key=lambda moment: (moment.samples, moment.graphs))

@@ -1,55 +1,25 @@
 """Lessons 00, 02 and 03: add up a window's gradient, with the right weights."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from accumlab._training import Batch, LossFn
-from accumlab.course.exercises import support
-from accumlab.course.exercises.judging import (
-    Target,
-    noun_and_numbers,
-    require_gradient,
-    require_one_graph,
-    require_steps,
-)
-from accumlab.course.exercises.observing import AnswerLog, AnswerWindow
+from accumlab.course.exercises import judging, support
+from accumlab.course.exercises.observing import AnswerLog
 from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.data import IGNORE
 from accumlab.experiments.tasks import class_loss
 
 
-def target_for(
-    model: nn.Module, window: Sequence[Batch], counts: Sequence[float], loss_fn: LossFn = class_loss, where: str = ""
-) -> Target:
-    """Return the big batch's gradient for a window of (inputs, labels), whose micro-batches have those counts."""
-    parts = support.own_gradients(model, window, loss_fn)
-    return Target(parts, support.shares(counts), [inputs for inputs, _ in window], where=where)
-
-
-def step_targets(
-    seen: AnswerLog, loader: list[Batch], length: int, loss_fn: LossFn = class_loss, where: str = " at step {step}"
-) -> Iterator[tuple[AnswerWindow, Target]]:
-    """Require a step for each window of `length` micro-batches. Yield what each step saw, and its right gradient."""
-    starts = range(0, len(loader), length)
-    require_steps(seen, len(starts), f"{len(loader)} micro-batches in windows of {length}")
-    for step, start in enumerate(starts):
-        window = loader[start : start + length]
-        sizes = [len(inputs) for inputs, _ in window]
-        place = where.format(step=step + 1, sizes=sizes)
-        yield seen.steps[step], target_for(seen.model_at(step), window, sizes, loss_fn, place)
-
-
 def equal_window(answer: Any) -> str:
     for length, size in ((4, 5), (3, 8), (7, 2), (1, 3)):
         model, window = support.classifier(), support.batches([size] * length)
-        target = target_for(model, window, [size] * length)
+        target = judging.target_for(model, window, [size] * length)
         seen = AnswerLog(model)
         seen.run(answer, model, seen.loss(class_loss), window)
-        require_gradient(seen.rest, target)
-        require_one_graph(seen, size)
+        judging.require_gradient(seen.rest, target)
+        judging.require_one_graph(seen, size)
     return "That is the big batch's gradient, with one micro-batch's graph alive at a time."
 
 
@@ -66,8 +36,7 @@ def input_gradients(answer: Any) -> str:
 
 def _tensors(result: Any, length: int, shape: torch.Size) -> list[Tensor]:
     expected = f"a list of {length} tensors of shape {list(shape)} to be returned"
-    if not isinstance(result, list | tuple) or len(result) != length:
-        raise Wrong(expected, support.describe_answer(result))
+    support.require_list(result, length, expected)
     for place, entry in enumerate(result, 1):
         if not isinstance(entry, Tensor) or entry.shape != shape:
             raise Wrong(expected, f"a list whose entry {place} is {support.describe_answer(entry)}")
@@ -82,7 +51,7 @@ def _wrong_gradients(got: list[Tensor], right: list[Tensor], wrong: list[int]) -
         return Wrong(expected, "only zeros", cause)
     if support.matches(stacked, torch.stack(right).cumsum(0)):
         return Wrong(expected, "g₀, g₀ + g₁, …", "Each entry holds the earlier models' gradients too.")
-    return Wrong(expected, f"other numbers for {noun_and_numbers(wrong, 'model')}", cause)
+    return Wrong(expected, f"other numbers for {judging.noun_and_numbers(wrong, 'model')}", cause)
 
 
 def token_weights(answer: Any) -> str:
@@ -93,10 +62,10 @@ def token_weights(answer: Any) -> str:
             labels[torch.arange(max(group)) >= torch.tensor(group)[:, None]] = IGNORE
             window.append((torch.randn(*labels.shape, 6, dtype=torch.float64), labels))
         counts = [sum(group) for group in lengths]
-        target = target_for(model, window, counts, where=f" with {counts} tokens")
+        target = judging.target_for(model, window, counts, where=f" with {counts} tokens")
         seen = AnswerLog(model)
         seen.run(answer, model, seen.loss(class_loss), window)
-        require_gradient(seen.rest, target)
+        judging.require_gradient(seen.rest, target)
     return "Every token has the same weight, whichever micro-batch it fell in."
 
 
@@ -106,8 +75,8 @@ def epoch(answer: Any) -> str:
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         seen = AnswerLog(model, optimizer)
         seen.run(answer, model, seen.loss(class_loss), optimizer, list(loader), length)
-        for step, target in step_targets(seen, loader, length, where=" (sizes {sizes}) at step {step}"):
-            require_gradient(step, target)
+        for step, target in judging.step_targets(seen, loader, length, where=" (sizes {sizes}) at step {step}"):
+            judging.require_gradient(step, target)
     return "Every window is stepped, the short last one too, each with its own big batch's gradient."
 
 

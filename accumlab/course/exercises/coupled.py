@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from accumlab._torch_private import BatchNorm
 from accumlab.course.exercises import support
-from accumlab.course.exercises.judging import require_one_graph, why_empty, why_lost, why_scaled
+from accumlab.course.exercises.judging import require_any_gradient, require_one_graph, why_lost, why_scaled
 from accumlab.course.exercises.observing import AnswerLog, AnswerWindow
 from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.gradients import gradient_error
@@ -109,8 +109,7 @@ def cache(answer: Any) -> str:
         seen = AnswerLog(model)
         seen.run(answer, model, seen.loss(_spread), list(inputs.split(sizes)))
         window, expected = seen.rest, f"the big batch's gradient, for micro-batches of sizes {sizes}"
-        if not window.gradient.any():
-            raise Wrong(expected, "no gradient", why_empty(window))
+        require_any_gradient(window, expected)
         if not support.matches(window.gradient, right):
             error = gradient_error(window.gradient, right)
             raise Wrong(expected, f"an error of {error:.2g}", _why_wrong(window, right, len(inputs)))

@@ -84,8 +84,7 @@ def _peak(answer: Any, size: int) -> int:
 def _explain_gradient(seen: AnswerLog, images: Tensor, right: Tensor) -> None:
     """The answer chose its own micro-batches, so they are read from its calls of the loss."""
     window, expected = seen.rest, f"the gradient of all {len(images)} images"
-    if not window.gradient.any():
-        raise Wrong(expected, "no gradient", judging.why_empty(window))
+    judging.require_any_gradient(window, expected)
     chosen = [call.given[1] for call in window.losses]
     sizes = [len(batch[0]) for batch in chosen]
     if chosen and sum(sizes) == len(images) and torch.equal(torch.cat([batch[0] for batch in chosen]), images):
@@ -143,15 +142,15 @@ def truncate(answer: Any) -> str:
 def _require_carried(states: list[tuple[Tensor, Tensor]]) -> None:
     for chunk in range(1, len(states)):
         given, returned = states[chunk][0], states[chunk - 1][1]
-        if support.matches(given, returned):
-            continue
-        parts = []
-        for name, now, before in zip("hc", given, returned, strict=True):
-            how = (
-                "as it was left" if support.matches(now, before) else "with other values" if now.any() else "all zeros"
-            )
-            parts.append(f"{name} {how}")
-        raise Wrong(f"chunk {chunk + 1} to start from the state (h, c) that chunk {chunk} left", " and ".join(parts))
+        if not support.matches(given, returned):
+            h, c = map(_describe_state, given, returned)
+            raise Wrong(f"chunk {chunk + 1} to start from the state (h, c) that chunk {chunk} left", f"h {h} and c {c}")
+
+
+def _describe_state(given: Tensor, returned: Tensor) -> str:
+    if support.matches(given, returned):
+        return "as it was left"
+    return "with other values" if given.any() else "all zeros"
 
 
 def _require_own_gradients(seen: AnswerLog, chunks: list[tuple[Tensor, ...]]) -> None:

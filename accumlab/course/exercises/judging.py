@@ -3,15 +3,17 @@
 The result decides whether an answer is right. An event is named as the cause only if it accounts for that result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from accumlab._text import format_numbers, plural
+from accumlab._training import Batch, LossFn
 from accumlab.course.exercises.observing import AnswerLog, AnswerWindow, LiveGraphs, Pass
-from accumlab.course.exercises.support import TOLERANCE, Wrong, matches, mix
+from accumlab.course.exercises.support import TOLERANCE, Wrong, matches, mix, own_gradients, shares
 from accumlab.experiments.gradients import fit_weights, gradient_error
+from accumlab.experiments.tasks import class_loss
 
 CLIP_TOLERANCE = 1e-4  # clipping adds 1e-6 to the norm
 
@@ -38,15 +40,36 @@ class Target:
     def calls(self, window: AnswerWindow) -> list[list[Pass]]:
         return [[call for call in window.losses if _has(call.given, key)] for key in self.keys]
 
-    def fit(self, gradient: Tensor) -> tuple[float, ...] | None:
-        found = fit_weights(gradient, self.parts)
-        return found if found and matches(mix(self.parts, found), gradient) else None
+    def loss_weights(self, window: AnswerWindow) -> list[float]:
+        """Return what the backward passes multiplied each piece's loss by, in all."""
+        return [sum(call.weight for call in own) for own in self.calls(window)]
 
 
 def _has(given: object, key: Tensor) -> bool:
     if isinstance(given, list | tuple):
         return any(_has(item, key) for item in given)
     return isinstance(given, Tensor) and given.shape == key.shape and bool((given == key).all())
+
+
+def target_for(
+    model: nn.Module, window: Sequence[Batch], counts: Sequence[float], loss_fn: LossFn = class_loss, where: str = ""
+) -> Target:
+    """Return the big batch's gradient for a window of (inputs, labels), whose micro-batches have those counts."""
+    parts = own_gradients(model, window, loss_fn)
+    return Target(parts, shares(counts), [inputs for inputs, _ in window], where=where)
+
+
+def step_targets(
+    seen: AnswerLog, loader: list[Batch], length: int, loss_fn: LossFn = class_loss, where: str = " at step {step}"
+) -> Iterator[tuple[AnswerWindow, Target]]:
+    """Require a step for each window of `length` micro-batches. Yield what each step saw, and its right gradient."""
+    starts = range(0, len(loader), length)
+    require_steps(seen, len(starts), f"{len(loader)} micro-batches in windows of {length}")
+    for step, start in enumerate(starts):
+        window = loader[start : start + length]
+        sizes = [len(inputs) for inputs, _ in window]
+        place = where.format(step=step + 1, sizes=sizes)
+        yield seen.steps[step], target_for(seen.model_at(step), window, sizes, loss_fn, place)
 
 
 def noun_and_numbers(numbers: Sequence[int], noun: str) -> str:
@@ -59,15 +82,19 @@ def require_gradient(window: AnswerWindow, target: Target) -> None:
     if matches(gradient, target.gradient):
         return
     expected = str(target)
-    if not gradient.any():
-        raise Wrong(expected, "no gradient", why_empty(window))
-    found = target.fit(gradient)
-    if found is None:
+    require_any_gradient(window, expected)
+    found = fit_weights(gradient, target.parts)
+    if not found or not matches(mix(target.parts, found), gradient):
         error = gradient_error(gradient, target.gradient)
         raise Wrong(expected, f"another gradient, with an error of {error:.2g}", _stale(window))
-    cause = _left_out(window, target, found) or _repeated(window, target, found) or _changed(window, target, found)
+    cause = _left_out(window, target, found) or _repeated_or_altered(window, target, found)
     got = f"weights {format_numbers(found, 12)}" if len(found) > 1 else f"{found[0]:.3g} times that"
-    raise Wrong(expected, got, cause or _pattern(found, target.weights))
+    raise Wrong(expected, got, cause or why_scaled(found, target.weights) or _equal_weights(found, target.weights))
+
+
+def require_any_gradient(window: AnswerWindow, expected: str) -> None:
+    if not window.gradient.any():
+        raise Wrong(expected, "no gradient", why_empty(window))
 
 
 def why_empty(window: AnswerWindow) -> str:
@@ -112,23 +139,16 @@ def _left_out(window: AnswerWindow, target: Target, found: Sequence[float]) -> s
     return why_lost(window) if walked and all(call.walked_at < last_clear for call in walked) else ""
 
 
-def _repeated(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
-    calls = target.calls(window)
-    walks = [sum(call.walks for call in own) for own in calls]
-    if max(walks) > 1 and matches([sum(call.weight for call in own) for own in calls], found):
+def _repeated_or_altered(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
+    """Name repeated backward passes if they gave the weights `found`, or a change to `.grad` if those were right."""
+    given = target.loss_weights(window)
+    walks = [sum(call.walks for call in own) for own in target.calls(window)]
+    if max(walks) > 1 and matches(given, found):
         return f"Backward went through their losses {format_numbers(walks, 12)} times."
-    return ""
+    return _why_altered(window) if matches(given, target.weights) else ""
 
 
-def _changed(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
-    """Name the change to `.grad`, if the losses had got the right weights before it."""
-    given = [sum(call.weight for call in own) for own in target.calls(window)]
-    if matches(given, target.weights):
-        return why_altered(window)
-    return ""
-
-
-def why_altered(window: AnswerWindow) -> str:
+def _why_altered(window: AnswerWindow) -> str:
     change = next((change for change in window.changes if change.after and change.old), None)
     if change is None:
         return ""
@@ -138,17 +158,13 @@ def why_altered(window: AnswerWindow) -> str:
     )
 
 
-def _pattern(found: Sequence[float], right: Sequence[float]) -> str:
-    if size := why_scaled(found, right):
-        return size
-    if matches(found, [found[0]] * len(found)) and not matches(right, [right[0]] * len(right)):
-        total = (
-            ""
-            if matches(sum(found), sum(right))
-            else f" Their weights also add up to {sum(found):.3g}, not {sum(right):.3g}."
-        )
-        return f"They all got the same weight, but their counts differ.{total}"
-    return ""
+def _equal_weights(found: Sequence[float], right: Sequence[float]) -> str:
+    if not matches(found, [found[0]] * len(found)) or matches(right, [right[0]] * len(right)):
+        return ""
+    cause = "They all got the same weight, but their counts differ."
+    if not matches(sum(found), sum(right)):
+        cause += f" Their weights also add up to {sum(found):.3g}, not {sum(right):.3g}."
+    return cause
 
 
 def why_scaled(got: Tensor | Sequence[float], right: Tensor | Sequence[float]) -> str:
@@ -200,4 +216,4 @@ def require_clipped(window: AnswerWindow, target: Target, max_norm: float) -> No
     if matches(gradient, whole * gradient.norm() / whole.norm()):
         raise Wrong(expected, f"the right direction, with {got}")
     inside = any(0 < change.after < window.backwards for change in window.changes)
-    raise Wrong(expected, f"another direction, with {got}", why_altered(window) if inside else _stale(window))
+    raise Wrong(expected, f"another direction, with {got}", _why_altered(window) if inside else _stale(window))

@@ -5,6 +5,7 @@ The graders call an answer as the Trainer would, and need no Transformers.
 
 import copy
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from accumlab._text import format_numbers, plural
 from accumlab._training import Batch
 from accumlab.course.exercises import support
-from accumlab.course.exercises.judging import require_one_graph, why_empty, why_scaled
+from accumlab.course.exercises.judging import require_any_gradient, require_one_graph, why_scaled
 from accumlab.course.exercises.observing import AnswerLog
 from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.data import IGNORE
@@ -122,8 +123,7 @@ def advantages(answer: Any) -> str:
         rewards, groups = (torch.cat(parts) for parts in zip(*window, strict=True))
         right = _centred(rewards, groups)
         result = answer([(own_rewards.clone(), own_groups.clone()) for own_rewards, own_groups in window])
-        if not isinstance(result, list | tuple) or len(result) != len(window):
-            raise Wrong(f"a list of {len(window)} tensors, one for each micro-batch", support.describe_answer(result))
+        support.require_list(result, len(window), f"a list of {len(window)} tensors, one for each micro-batch")
         parts = [torch.as_tensor(part, dtype=torch.float64).flatten() for part in result]
         if list(map(len, parts)) != list(map(len, layout)):
             raise Wrong(f"tensors of lengths {list(map(len, layout))}", f"lengths {list(map(len, parts))}")
@@ -149,10 +149,8 @@ def _losses(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
 def two_counts(answer: Any) -> str:
     for lengths, beta in (([[1, 2, 1], [9], [4, 6]], 0.5), ([[7, 3], [2, 2, 1, 5]], 0.1)):
         masks = [torch.arange(max(own)) < torch.tensor(own)[:, None] for own in lengths]
-        model, window = (
-            support.classifier(),
-            [(torch.randn(*mask.shape, 6, dtype=torch.float64), mask) for mask in masks],
-        )
+        model = support.classifier()
+        window = [(torch.randn(*mask.shape, 6, dtype=torch.float64), mask) for mask in masks]
         policy = support.own_gradients(model, window, lambda model, batch: _losses(model, batch)[0])
         kl = support.own_gradients(model, window, lambda model, batch: _losses(model, batch)[1])
         by_answers, by_tokens = support.shares(list(map(len, lengths))), support.shares(list(map(sum, lengths)))
@@ -161,16 +159,13 @@ def two_counts(answer: Any) -> str:
         seen.run(answer, model, _losses, window, beta)
         end = seen.rest
         expected = f"the big batch's gradient, for answers of lengths {lengths}"
-        if not end.gradient.any():
-            raise Wrong(expected, "no gradient", why_empty(end))
+        require_any_gradient(end, expected)
         if not support.matches(end.gradient, right):
             ways = {"equally": support.shares([1] * len(window)), "by answers": by_answers, "by tokens": by_tokens}
-            cause = "The policy losses were weighted {}, and the KL terms {}."
-            known = [
-                (support.mix(policy, ways[a]) + beta * support.mix(kl, ways[b]), cause.format(a, b))
-                for a in ways
-                for b in ways
-            ]
+            known = []
+            for a, b in product(ways, ways):
+                gradient = support.mix(policy, ways[a]) + beta * support.mix(kl, ways[b])
+                known.append((gradient, f"The policy losses were weighted {a}, and the KL terms {b}."))
             got = f"a gradient error of {gradient_error(end.gradient, right):.2g}"
             raise Wrong(expected, got, support.cause_of(end.gradient, known) or why_scaled(end.gradient, right))
         require_one_graph(seen, max(map(len, lengths)))

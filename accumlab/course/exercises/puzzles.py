@@ -161,9 +161,8 @@ def _require_changes(changes: list[Tensor], right_changes: list[Tensor]) -> None
 
 def _require_history(returned: Any, history: list[float]) -> None:
     if not isinstance(returned, list | tuple) or len(returned) != len(history):
-        raise Wrong(
-            f"a list of {len(history)} losses to be returned", f"{describe_answer(returned)}, with the right weights"
-        )
+        expected = f"a list of {len(history)} losses to be returned"
+        raise Wrong(expected, f"{describe_answer(returned)}, with the right weights")
     for step, (loss, right) in enumerate(zip(map(as_number, returned), history, strict=True), 1):
         if not matches(loss, right, STEPS_TOLERANCE):
             raise Wrong(f"a logged loss of {right:.6g} at step {step}", f"{loss:.6g}, with the right weights")

@@ -81,6 +81,12 @@ def as_number(value: Any) -> float:
     raise Wrong("one number to be returned", describe_answer(value))
 
 
+def require_list(got: Any, length: int, expected: str) -> None:
+    """Require a list or a tuple of that `length`. `expected` says so in the exercise's words."""
+    if not isinstance(got, list | tuple) or len(got) != length:
+        raise Wrong(expected, describe_answer(got))
+
+
 def require_number(got: Any, right: Any, given: str, known: Sequence[tuple[Any, str]] = ()) -> None:
     """Require the `right` number for the inputs `given`. `known` pairs wrong results with their causes."""
     value = as_number(got)

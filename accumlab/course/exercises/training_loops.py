@@ -2,7 +2,6 @@
 
 import copy
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from accumlab._text import format_numbers
 from accumlab._training import LossFn
 from accumlab.course.exercises import judging, support
-from accumlab.course.exercises.accumulating import step_targets, target_for
-from accumlab.course.exercises.judging import CLIP_TOLERANCE, Target
-from accumlab.course.exercises.observing import AnswerLog
+from accumlab.course.exercises.observing import AnswerLog, AnswerWindow
 from accumlab.course.exercises.support import Check, Wrong
 from accumlab.experiments.tasks import class_loss
 from accumlab.tools.checker import KINDS
@@ -32,48 +29,47 @@ VERDICTS = {
 }
 
 
-@dataclass
-class _ScaledRun:
-    seen: AnswerLog
-    target: Target
-    scales: list[float]  # at each step
-    final_scale: float
-
-
 def _steep_loss(steepness: float) -> LossFn:
     return lambda model, batch: steepness * class_loss(model, batch)
 
 
-def _run_with_scaler(answer: Any, length: int, max_norm: float, steepness: float) -> _ScaledRun:
-    model, window, loss_fn = support.classifier(), support.batches([4] * length), _steep_loss(steepness)
-    target = target_for(model, window, [4] * length, loss_fn)
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", SCALE, growth_interval=1)
-    seen, scales = AnswerLog(model, optimizer), []
-    optimizer.register_step_pre_hook(lambda *_: scales.append(scaler.get_scale()))
-    seen.run(answer, model, seen.loss(loss_fn), window, optimizer, scaler, max_norm)
-    return _ScaledRun(seen, target, scales, scaler.get_scale())
+class _ScaledRun:
+    """What an answer did with one window and a GradScaler."""
+
+    def __init__(self, answer: Any, length: int, max_norm: float, steepness: float) -> None:
+        model, window, loss_fn = support.classifier(), support.batches([4] * length), _steep_loss(steepness)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        self.target = judging.target_for(model, window, [4] * length, loss_fn)
+        self.scaler = torch.amp.GradScaler("cpu", SCALE, growth_interval=1)
+        self.seen = AnswerLog(model, optimizer)
+        self.scales: list[float] = []  # at each step
+        optimizer.register_step_pre_hook(lambda *_: self.scales.append(self.scaler.get_scale()))
+        self.seen.run(answer, model, self.seen.loss(loss_fn), window, optimizer, self.scaler, max_norm)
+
+    def only_step(self) -> AnswerWindow:
+        judging.require_steps(self.seen, 1, "one window")
+        return self.seen.steps[0]
 
 
 def one_step(answer: Any) -> str:
     for length in (3, 4):  # a gentle loss, which no usual limit clips, shows the scaling alone
-        _require_unclipped(_run_with_scaler(answer, length, NO_CLIP, 0.01))
-    _require_clipped(_run_with_scaler(answer, 3, 0.5, 20), 0.5)
-    _require_no_other_limit(_run_with_scaler(answer, 3, NO_CLIP, 1000))
-    _require_clipped(_run_with_scaler(answer, 4, 3.0, 20), 3.0)
-    _require_skipped(_run_with_scaler(answer, 3, 1.0, math.inf))
+        _require_unclipped(_ScaledRun(answer, length, NO_CLIP, 0.01))
+    _require_clipped(_ScaledRun(answer, 3, 0.5, 20), 0.5)
+    _require_no_other_limit(_ScaledRun(answer, 3, NO_CLIP, 1000))
+    _require_clipped(_ScaledRun(answer, 4, 3.0, 20), 3.0)
+    _require_skipped(_ScaledRun(answer, 3, 1.0, math.inf))
     return "One step on the unscaled, clipped gradient, none after an overflow, and all ready for the next window."
 
 
 def _require_unclipped(run: _ScaledRun) -> None:
-    judging.require_steps(run.seen, 1, "one window")
+    step, right = run.only_step(), run.target.gradient
     if run.scales != [SCALE]:
         got = f"a scale of {run.scales[0]:g}"
         raise Wrong(f"the window's own scale, {SCALE:g}, at the step", got, "The scaler was updated before the step.")
-    (step,), right = run.seen.steps, run.target.gradient
     expected, got = f"a gradient of norm {right.norm():.3g}", f"a norm of {step.gradient.norm():.3g}"
     if support.matches(step.gradient, right * SCALE):
         raise Wrong(expected, got, f"The step used gradients that were still scaled by {SCALE:g}.")
-    given = [sum(call.weight for call in calls) for calls in run.target.calls(step)]
+    given = run.target.loss_weights(step)
     if support.matches(given, run.target.weights) and support.matches(step.gradient, right / SCALE):
         raise Wrong(expected, got, f"The losses were not scaled, but the gradient was divided by the scale, {SCALE:g}.")
     judging.require_gradient(step, run.target)
@@ -81,17 +77,15 @@ def _require_unclipped(run: _ScaledRun) -> None:
 
 
 def _require_clipped(run: _ScaledRun, max_norm: float) -> None:
-    judging.require_steps(run.seen, 1, "one window")
-    (step,), whole = run.seen.steps, run.target.gradient
-    if support.matches(step.gradient, whole / whole.norm() * max_norm / SCALE, CLIP_TOLERANCE):
+    step, whole = run.only_step(), run.target.gradient
+    if support.matches(step.gradient, whole / whole.norm() * max_norm / SCALE, judging.CLIP_TOLERANCE):
         cause = f"That is max_norm over the scale, {SCALE:g}: the gradient was clipped while still scaled."
         raise Wrong(f"a gradient of norm {max_norm:g}", f"a norm of {step.gradient.norm():.3g}", cause)
     judging.require_clipped(step, run.target, max_norm)
 
 
 def _require_no_other_limit(run: _ScaledRun) -> None:
-    judging.require_steps(run.seen, 1, "one window")
-    gradient, whole = run.seen.steps[0].gradient, run.target.gradient
+    gradient, whole = run.only_step().gradient, run.target.gradient
     if not support.matches(gradient, whole):
         expected = f"a gradient of norm {whole.norm():.3g}, left as it is with max_norm={NO_CLIP:g}"
         raise Wrong(expected, f"a norm of {gradient.norm():.3g}")
@@ -104,9 +98,9 @@ def _require_skipped(run: _ScaledRun) -> None:
 
 
 def _require_ready(run: _ScaledRun, scale: float, when: str) -> None:
-    if run.final_scale != scale:
-        cause = "The scaler was never updated." if run.final_scale == SCALE else ""
-        raise Wrong(f"the scale updated from {SCALE:g} to {scale:g}{when}", f"{run.final_scale:g}", cause)
+    if (final := run.scaler.get_scale()) != scale:
+        cause = "The scaler was never updated." if final == SCALE else ""
+        raise Wrong(f"the scale updated from {SCALE:g} to {scale:g}{when}", f"{final:g}", cause)
     if run.seen.rest.gradient.any():
         raise Wrong(f".grad cleared for the next window{when}", "gradient still in it")
 
@@ -120,9 +114,8 @@ def measure(answer: Any) -> str:
             raise Wrong("calls of train(32, 1) and train(8, 4)", made or "no call")
         if got is not (verdict == "same"):
             which = f"a training that {mistake}" if mistake else "a right training"
-            raise Wrong(
-                f"{verdict == 'same'} for {which}", support.describe_answer(got), f'Its verdict is "{verdict}".'
-            )
+            expected = f"{verdict == 'same'} for {which}"
+            raise Wrong(expected, support.describe_answer(got), f'Its verdict is "{verdict}".')
     return "It passes a right loop, and fails a wrong scale, a wrong schedule, and a run with nothing to compare."
 
 
@@ -167,7 +160,7 @@ def _train_with_clip(answer: Any, length: int, steepness: float) -> None:
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     seen = AnswerLog(model, optimizer)
     history = seen.run(answer, model, seen.loss(loss_fn), optimizer, list(loader), length)
-    for step, target in step_targets(seen, loader, length, loss_fn):
+    for step, target in judging.step_targets(seen, loader, length, loss_fn):
         if target.gradient.norm() > 1:
             judging.require_clipped(step, target, 1.0)
         else:
@@ -213,9 +206,7 @@ def resume(answer: Any) -> str:
         starts = [(epoch, first) for epoch in range(3) for first in range(0, micro_batches, length)]
         for steps, right in enumerate(starts):
             place = answer(steps, micro_batches, length)
-            if not isinstance(place, tuple | list) or len(place) != 2:
-                expected = "two numbers to be returned, the epoch and the micro-batches to skip"
-                raise Wrong(expected, support.describe_answer(place))
+            support.require_list(place, 2, "two numbers to be returned, the epoch and the micro-batches to skip")
             got = tuple(map(support.as_number, place))
             # To skip all of the epoch before is to start at this one's beginning.
             if got != right and not (steps and right[1] == 0 and got == (right[0] - 1, micro_batches)):
@@ -242,7 +233,7 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
     twin, ema, right_ema = copy.deepcopy(model), _new_ema(model), _new_ema(model)
     seen = AnswerLog(model, optimizer)
     seen.run(answer, model, seen.loss(class_loss), optimizer, scheduler, ema, list(loader), length)
-    for done, (step, target) in enumerate(step_targets(seen, loader, length)):
+    for done, (step, target) in enumerate(judging.step_targets(seen, loader, length)):
         judging.require_gradient(step, target)
         moved = parameters_to_vector(twin.parameters()) - 0.5 * 0.8**done * target.gradient
         nn.utils.vector_to_parameters(moved, twin.parameters())

@@ -11,7 +11,7 @@ from accumlab import _device
 from accumlab._training import Scheme
 from accumlab.experiments import Row, Task, schemes
 from accumlab.experiments.bench import Bench
-from accumlab.experiments.comparing import measure_rows
+from accumlab.experiments.comparing import compare_on
 from accumlab.memory import MemoryTrace
 
 STEPS = 20  # enough for wrong schemes to drift away, and few enough to run at every move
@@ -45,8 +45,8 @@ def ragged_sizes(batch_size: int, micro_batch_size: int, raggedness: float) -> t
 
 
 def first_window(task: Task, scheme: str | Scheme, sizes: tuple[int, ...], device: torch.device) -> WindowResult:
-    bench = Bench(_in_groups(task, sizes), len(sizes), device, dropout=False)
-    (row,), _ = measure_rows(bench, [scheme], [1], ["weights", "time"], REPEATS)
+    bench = Bench(_in_groups(task, sizes), len(sizes), device, measure=["weights", "time"], repeats=REPEATS)
+    (row,) = compare_on(bench, [scheme], [1]).rows
     counts = [float(task.count(batch)) for batch in bench.window(1)]
     ((_, function),) = schemes.choose([scheme], task)
     trace = None if row.failure else bench.memory(function, len(sizes) if function is schemes.big_batch else 1)

@@ -1,7 +1,7 @@
 """Run one scheme on a fresh copy of a task's model, for its gradient, its memory or its time."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from accumlab.experiments.tasks import Task
 from accumlab.memory import MemoryTrace, track_memory
 
 PRECISIONS = ("float64", "float32", "bfloat16", "float16")
+MEASURES = ("weights", "memory", "time")
 FLOAT16_SCALE = 1024.0  # against underflow; every figure is a ratio of gradients, so it cancels
 COLLATE_SEED = 1000  # so that collate and dropout don't draw the same numbers
 LONGEST_TIMING = 2  # seconds; a scheme that has taken this long is timed well enough without more repeats
@@ -27,7 +28,10 @@ T = TypeVar("T")
 
 
 class Bench:
-    """The first `batch_size` samples of a task, on a device, in a precision, under a memory limit."""
+    """The first `batch_size` samples of a task, on a device, in a precision, under a memory limit.
+
+    The arguments are those of `compare`.
+    """
 
     def __init__(
         self,
@@ -36,7 +40,9 @@ class Bench:
         device: str | torch.device,
         precision: str | None = None,
         limit: float | None = None,
-        dropout: bool = True,
+        dropout: bool = False,
+        measure: Collection[str] = MEASURES,
+        repeats: int = 1,
     ) -> None:
         if precision not in (None, *PRECISIONS):
             raise ValueError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
@@ -46,7 +52,7 @@ class Bench:
         self.autocast = getattr(torch, precision) if precision in ("bfloat16", "float16") else None
         self.device = _device.resolve(device, float64=self.precision == "float64")
         self.parameters = sum(parameter.numel() for parameter in trained)
-        self.limit, self.dropout = limit, dropout
+        self.limit, self.dropout, self.measure, self.repeats = limit, dropout, measure, repeats
         self.rates_switched_off: set[float] = set()
         self.samples = task.first_samples(batch_size)
         if (found := len(self.samples)) < batch_size:
@@ -134,22 +140,22 @@ class Bench:
             scheme(model, self.task.loss_fn, window, self.task.count)
         return trace
 
-    def seconds(self, scheme: Scheme, size: int, repeats: int) -> float:
+    def seconds(self, scheme: Scheme, size: int) -> float:
         """Return the time of the quickest of a few runs, because other work on the machine only ever adds time."""
         model, window = self.model(), self.window(size)
         times: list[float] = []
         with _device.seeded(0, self.device):
-            while len(times) < repeats and sum(times) < LONGEST_TIMING:
+            while len(times) < self.repeats and sum(times) < LONGEST_TIMING:
                 model.zero_grad()
                 start = _device.clock(self.device)
                 scheme(model, self.task.loss_fn, window, self.task.count)
                 times.append(_device.clock(self.device) - start)
         return min(times)
 
-    def if_it_fits(self, work: Callable[[], T]) -> T | None:
-        """Return what `work` returns, or None if it runs out of memory."""
+    def if_it_fits(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Return what `work(*args)` returns, or None if it runs out of memory."""
         try:
-            return work()
+            return work(*args)
         except Exception as error:
             if not _device.is_out_of_memory(error):
                 raise

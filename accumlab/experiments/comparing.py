@@ -1,7 +1,7 @@
 """Measure schemes against the big batch."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,13 +13,12 @@ from accumlab._state import preserved
 from accumlab._training import Scheme
 from accumlab.experiments import schemes as bundled_schemes
 from accumlab.experiments import tasks
-from accumlab.experiments.bench import Bench, no_gradient
+from accumlab.experiments.bench import MEASURES, Bench, no_gradient
 from accumlab.experiments.gradients import cosine, fit_weights, gradient_error
 from accumlab.experiments.results import Comparison, Row, versions
 from accumlab.experiments.schemes import Choice, big_batch
 from accumlab.experiments.tasks import Task
 
-MEASURES = ("weights", "memory", "time")
 MOST_FITTED = 1 << 25  # micro-batches × parameters; fitting weights holds every micro-batch's gradient at once
 Progress = Callable[[int, int, str], None]
 
@@ -84,32 +83,14 @@ def sweep(
     if not isinstance(task, Task | str):
         raise TypeError(f"task must be a Task or a bundled task's name, not a {type(task).__name__}")
     task = tasks.bundled(task, batch_size) if isinstance(task, str) else task
-    bench = Bench(task, batch_size, device, precision, limit, dropout)
+    bench = Bench(task, batch_size, device, precision, limit, dropout, measure, repeats)
     # The models are copies, but a loss may use a tensor or a teacher from outside its model.
     with preserved():
-        rows, reference = measure_rows(bench, schemes, sizes, measure, repeats, progress)
-    settings = {
-        "task": task.name,
-        "parameters": bench.parameters,
-        "batch_size": batch_size,
-        "micro_batch_sizes": sizes,
-        "precision": bench.precision,
-        "limit": limit,
-        **({"dropout": False} if bench.rates_switched_off else {}),
-    }
-    where = _device.describe(bench.device)
-    return Comparison(tuple(rows), where, versions(), settings, reference.name, reference.noise_floor)
+        return compare_on(bench, schemes, sizes, progress)
 
 
-def measure_rows(
-    bench: Bench,
-    schemes: Choice,
-    sizes: list[int],
-    measure: Collection[str],
-    repeats: int,
-    progress: Progress | None = None,
-) -> tuple[list[Row], "_Reference"]:
-    """Return a row for each scheme at each size, and the gradient that their errors are measured against."""
+def compare_on(bench: Bench, schemes: Choice, sizes: list[int], progress: Progress | None = None) -> Comparison:
+    """Measure each scheme at each size, on a bench that is set up."""
     batch_size = len(bench.samples)
     chosen = bundled_schemes.choose(schemes, bench.task)
     total = sum(1 if scheme is big_batch else len(sizes) for _, scheme in chosen)
@@ -117,19 +98,26 @@ def measure_rows(
     with torch.enable_grad(), _device.running_out_raises(bench.device):
         if progress:
             progress(0, total, "the reference gradient")
-        reference = _reference(bench, batch_size, min(sizes))
+        reference_name, reference, noise_floor = _reference(bench, min(sizes))
         for size in sizes:
-            parts = None
-            if "weights" in measure and bench.parameters * -(-batch_size // size) <= MOST_FITTED:
-                parts = _own_gradients(bench, size)
+            parts = _own_gradients(bench, size)
             for name, scheme in chosen:
                 if scheme is big_batch and size != sizes[0]:
                     continue
                 row = Row(name, micro_batch_size=batch_size if scheme is big_batch else size)
                 if progress:
                     progress(len(rows), total, f"{name}, micro-batches of {row.micro_batch_size}")
-                rows.append(_measure(bench, row, scheme, reference.gradient, parts, measure, repeats))
-    return rows, reference
+                rows.append(_measure(bench, row, scheme, reference, parts))
+    settings = {
+        "task": bench.task.name,
+        "parameters": bench.parameters,
+        "batch_size": batch_size,
+        "micro_batch_sizes": sizes,
+        "precision": bench.precision,
+        "limit": bench.limit,
+        **({"dropout": False} if bench.rates_switched_off else {}),
+    }
+    return Comparison(tuple(rows), _device.describe(bench.device), versions(), settings, reference_name, noise_floor)
 
 
 def plain_limit(limit: Any) -> float | None:
@@ -162,53 +150,41 @@ def _checked_sizes(batch_size: int, given: Any) -> list[int]:
     return sizes
 
 
-@dataclass(frozen=True)
-class _Reference:
-    name: str
-    gradient: Tensor
-    noise_floor: float | None
-
-
-def _reference(bench: Bench, batch_size: int, smallest: int) -> _Reference:
-    """Return the big batch's gradient or, if that doesn't fit, the exact scheme's at a size that does."""
+def _reference(bench: Bench, smallest: int) -> tuple[str, Tensor, float | None]:
+    """Return the name, gradient and noise floor of the big batch, or of an exact scheme if that doesn't fit."""
     known = bundled_schemes.available(bench.task)
     exact = next(name for name in ("gradient_cache", "exact_batchnorm", "accumulate") if name in known)
     halves = [smallest >> shift for shift in range(smallest.bit_length())]
-    candidates = [("big_batch", batch_size)] + [(exact, size) for size in halves]
+    candidates = [("big_batch", len(bench.samples))] + [(exact, size) for size in halves]
 
-    def attempt(name: str, size: int) -> _Reference:
+    def attempt(name: str, size: int) -> tuple[str, Tensor, float | None]:
         gradient, is_random = bench.gradient(known[name], size)
         if not gradient.any():
             raise no_gradient()
         noise = None
         if is_random or bench.collates_at_random(size):
             noise = gradient_error(bench.gradient(known[name], size, seed=1)[0], gradient)
-        return _Reference(name if name == "big_batch" else f"{name} in micro-batches of {size}", gradient, noise)
+        return name if name == "big_batch" else f"{name} in micro-batches of {size}", gradient, noise
 
     # With two samples, because BatchNorm takes no fewer.
-    bench.if_it_fits(lambda: bench.require_own_gradient(min(batch_size, 2)))
+    bench.if_it_fits(bench.require_own_gradient, min(len(bench.samples), 2))
     for name, size in candidates:
-        if found := bench.if_it_fits(lambda: attempt(name, size)):  # noqa: B023 (called at once)
+        if found := bench.if_it_fits(attempt, name, size):
             return found
     raise torch.OutOfMemoryError("not even one sample at a time fits in memory; use a smaller model or a higher limit")
 
 
 def _own_gradients(bench: Bench, size: int) -> list[Tensor] | None:
+    """Return the gradients that a row's weights are fitted to, if those are asked for and can be had."""
+    if "weights" not in bench.measure or bench.parameters * -(-len(bench.samples) // size) > MOST_FITTED:
+        return None
     try:
-        return bench.if_it_fits(lambda: bench.own_gradients(size))
+        return bench.if_it_fits(bench.own_gradients, size)
     except (RuntimeError, ValueError):  # the schemes will meet the same error, and their rows will show it
         return None
 
 
-def _measure(
-    bench: Bench,
-    row: Row,
-    scheme: Scheme,
-    reference: Tensor,
-    parts: list[Tensor] | None,
-    measure: Collection[str],
-    repeats: int,
-) -> Row:
+def _measure(bench: Bench, row: Row, scheme: Scheme, reference: Tensor, parts: list[Tensor] | None) -> Row:
     """Fill in the row, in separate passes: counting memory slows a run, and holding gradients takes memory."""
     size = row.micro_batch_size
     try:
@@ -216,11 +192,11 @@ def _measure(
         weights = fit_weights(gradient, parts) if parts else None
         distance = gradient_error(gradient, reference)
         done = replace(row, error=distance, cosine=cosine(gradient, reference), weights=weights)
-        if "memory" in measure:
+        if "memory" in bench.measure:
             trace = bench.memory(scheme, size)
             done = replace(done, peak_bytes=trace.peak_bytes, allocator_peak_bytes=trace.allocator_peak_bytes)
-        if "time" in measure:
-            done = replace(done, seconds=bench.seconds(scheme, size, repeats))
+        if "time" in bench.measure:
+            done = replace(done, seconds=bench.seconds(scheme, size))
         return done
     except Exception as error:
         failure, full = f"{type(error).__name__}: {error}", _device.is_out_of_memory(error)

@@ -5,7 +5,6 @@ import html
 import inspect
 import textwrap
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from accumlab._training import Batch, Scheme
 from accumlab.course import panes, playground_runs
 from accumlab.course.figure_cache import Drawn, side_by_side
 from accumlab.course.panels import Panel
-from accumlab.course.playground_runs import WindowResult
+from accumlab.course.playground_runs import WindowResult, first_window, training
 from accumlab.experiments import Task, schemes, tasks
 
 _SOURCE = (
@@ -35,17 +34,13 @@ class Playground(Panel):
         own_tasks = {item.name: item for item in own if isinstance(item, Task)}
         bundled = _bundled_tasks()
         functions = [item for item in own if not isinstance(item, Task)]
-        own_schemes = dict(schemes.choose(functions, bundled["digits"])) if functions else {}
+        chosen = schemes.choose(functions, bundled["digits"]) if functions else []
         known = {name: scheme for task in bundled.values() for name, scheme in schemes.available(task).items()}
-        own_schemes = {f"your {name}" if name in known else name: scheme for name, scheme in own_schemes.items()}
-        self._functions = known | own_schemes
-        self.tasks = bundled | own_tasks
-        # The bundled ones go by name, because gradient_cache is made anew for each task.
-        self.schemes: dict[str, str | Scheme] = {name: name for name in known} | own_schemes
-        self._first_window = functools.cache(functools.partial(self._run, playground_runs.first_window, device=device))
-        self._training = functools.cache(functools.partial(self._run, playground_runs.training, device=device))
+        self._own_schemes = {f"your {name}" if name in known else name: scheme for name, scheme in chosen}
+        self.tasks, self.schemes, self.device = bundled | own_tasks, known | self._own_schemes, device
+        self._run = functools.cache(self._run_anew)
         self.source = widgets.HTML()
-        first, second, *_ = (list(own_schemes) or ["divide_by_n"]) + ["accumulate"]
+        first, second, *_ = (list(self._own_schemes) or ["divide_by_n"]) + ["accumulate"]
         options: dict[str, Any] = {
             "micro_batch_size": [1, 2, 3, 4, 6, 8, 12, 16, 32, 64],
             "batch_size": [8, 16, 32, 64],
@@ -56,24 +51,20 @@ class Playground(Panel):
             "optimizer": list(playground_runs.OPTIMIZERS),
         }
         draw = functools.partial(self._draw, task=[*own_tasks, "Hamlet"][0], first=first, second=second)
-        self._protection = preserved if own else nullcontext  # a learner's loss may use a tensor outside its model
-        super().__init__(draw, options)
+        # A learner's loss may use a tensor outside its model.
+        super().__init__(preserved()(draw) if own else draw, options)
         for control in self.controls.values():  # in two columns, so that they and the picture fit on one screen
             control.layout.width = "400px"
         columns = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap", "max_width": "840px"})
         self.widget.children = (columns, *self.widget.children[len(self.controls) :], self.source)
 
-    def _run(self, run: Callable[..., Any], task: str, scheme: str, *settings: Any, device: torch.device) -> Any:
-        return run(self.tasks[task], self.schemes[scheme], *settings, device)
-
-    def picture(self, **values: Any) -> Any:
-        with self._protection():
-            return super().picture(**values)
+    def _run_anew(self, run: Callable[..., Any], task: str, scheme: str, *settings: Any) -> Any:
+        # The bundled schemes go by name, because gradient_cache is made anew for each task.
+        return run(self.tasks[task], self._own_schemes.get(scheme, scheme), *settings, self.device)
 
     def _forget(self) -> None:
         super()._forget()
-        self._first_window.cache_clear()
-        self._training.cache_clear()
+        self._run.cache_clear()
 
     def _show(self) -> None:
         chosen = dict.fromkeys(self.controls[side].value for side in ("first", "second"))
@@ -82,16 +73,16 @@ class Playground(Panel):
         super()._show()
 
     def _source_of(self, name: str) -> str:
-        function = self._functions[name]
+        function = self.schemes[name]
         try:
             return textwrap.dedent(inspect.getsource(getattr(function, "func", function)))
         except (OSError, TypeError):
             return f"{name}: Python has no source for it"
 
     def _failure(self, task: str, scheme: str, sizes: tuple[int, ...]) -> str | None:
-        if self.schemes[scheme] == "gradient_cache" and not self.tasks[task].encode:
+        if scheme == "gradient_cache" and not self.tasks[task].encode:
             return "it needs a task with encode and joint_loss, such as batch Dice"
-        return self._first_window(task, scheme, sizes).row.failure
+        return self._run(first_window, task, scheme, sizes).row.failure
 
     def _draw(
         self,
@@ -106,16 +97,16 @@ class Playground(Panel):
         sizes = playground_runs.ragged_sizes(batch_size, micro_batch_size, raggedness)
         failures = {name: self._failure(task, name, sizes) for name in (first, second)}
         working = [name for name, failure in failures.items() if not failure]
-        windows = {name: self._first_window(task, name, sizes) for name in working}
+        windows = {name: self._run(first_window, task, name, sizes) for name in working}
         if not windows:
             raise ValueError("; ".join(f"{name} can't run here: {failure}" for name, failure in failures.items()))
         findings = [
             f"{name} can't run here ({failure})" if failure else f"{name} has an error of {windows[name].row.error:.2g}"
             for name, failure in failures.items()
         ]
-        losses = {"big_batch": self._training(task, "big_batch", (batch_size,), optimizer)}
-        losses |= {name: self._training(task, name, sizes, optimizer) for name in working}
-        big = self._first_window(task, "big_batch", (batch_size,))
+        losses = {"big_batch": self._run(training, task, "big_batch", (batch_size,), optimizer)}
+        losses |= {name: self._run(training, task, name, sizes, optimizer) for name in working}
+        big = self._run(first_window, task, "big_batch", (batch_size,))
         split = " + ".join(map(str, sizes[:4])) + " + …" * (len(sizes) > 4)
         title = f"{task}, in micro-batches of {split} samples: {', and '.join(findings)}"
         return _picture(title, windows, big, losses, optimizer.partition(",")[0])

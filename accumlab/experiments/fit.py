@@ -110,16 +110,13 @@ def forecast(
         if lora:
             model = meta_copy(pretrained.with_lora(model, lora, _as_list(lora_targets)))
         with as_on(device):
-            return _trace(model, make_batch, _under(autocast, loss_fn), make_optimizer(model.parameters()))
+            if autocast:  # on `meta` that is only a switch, which a checkpoint knows how to set again
+                loss_fn = torch.autocast("cpu", autocast)(loss_fn)
+            return _trace(model, make_batch, loss_fn, make_optimizer(model.parameters()))
 
 
 def _as_list(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _under(autocast: torch.dtype | None, loss_fn: LossFn) -> LossFn:
-    """Return the loss under autocast. On `meta` that is only a switch, which a checkpoint knows how to set again."""
-    return torch.autocast("cpu", autocast)(loss_fn) if autocast else loss_fn
 
 
 def _meta_model(source: Any) -> nn.Module:

@@ -109,47 +109,40 @@ def as_on(device: str) -> Iterator[None]:
     Functions are replaced in place, because a checkpoint's second run and nn.MultiheadAttention's calls are out of a
     TorchFunctionMode's reach.
     """
-    autocast = _Autocast()
+    casts: dict[int, Tensor] = {}  # autocast keeps those of trained weights until its block ends
+
+    def clear_casts(original: Any) -> None:
+        casts.clear()
+        original()
+
     with ExitStack() as stack:
         stack.enter_context(wrapped(F, "scaled_dot_product_attention", partial(_attention, device)))
         if device == "cuda":
             stack.enter_context(wrapped(F, "dropout", _dropout_with_a_mask_of_bytes))
-        for table, cast in ((IN_HALF, autocast.in_half), (IN_FLOAT32[device], autocast.in_float32)):
+        for table, dtype in ((IN_HALF, None), (IN_FLOAT32[device], torch.float32)):
             for owner, name in ((owner, name) for owner, names in table.items() for name in names):
-                stack.enter_context(wrapped(owner, name, cast))
+                stack.enter_context(wrapped(owner, name, partial(_autocast, casts, dtype)))
         stack.enter_context(wrapped(torch.autocast, "__init__", _cpu_for_meta))
-        stack.enter_context(wrapped(torch, "clear_autocast_cache", autocast.clear))
+        stack.enter_context(wrapped(torch, "clear_autocast_cache", clear_casts))
         yield
 
 
-class _Autocast:
-    def __init__(self) -> None:
-        self._casts: dict[int, Tensor] = {}  # autocast keeps those of trained weights until its block ends
+def _autocast(casts: dict[int, Tensor], dtype: torch.dtype | None, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `original`. Under autocast, first cast its arguments to `dtype`, or without one to autocast's own type."""
+    if half := _autocast_dtype():
+        args, kwargs = map_leaves(partial(_cast, casts, dtype or half), (args, kwargs))
+    return original(*args, **kwargs)
 
-    def in_half(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(_autocast_dtype(), original, args, kwargs)
 
-    def in_float32(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(_autocast_dtype() and torch.float32, original, args, kwargs)
-
-    def clear(self, original: Any) -> None:
-        self._casts.clear()
-        original()
-
-    def _call(self, dtype: torch.dtype | None, original: Any, args: Any, kwargs: Any) -> Any:
-        if dtype:
-            args, kwargs = map_leaves(partial(self._cast, dtype), (args, kwargs))
-        return original(*args, **kwargs)
-
-    def _cast(self, dtype: torch.dtype, value: Any) -> Any:
-        if not isinstance(value, Tensor) or not value.is_meta or not value.is_floating_point():
-            return value
-        is_trained = isinstance(value, nn.Parameter) and value.requires_grad
-        if not (is_trained and value.dtype == torch.float32 != dtype):
-            return value.to(dtype)
-        if id(value) not in self._casts:
-            self._casts[id(value)] = value.to(dtype)
-        return self._casts[id(value)]
+def _cast(casts: dict[int, Tensor], dtype: torch.dtype, value: Any) -> Any:
+    if not isinstance(value, Tensor) or not value.is_meta or not value.is_floating_point():
+        return value
+    is_trained = isinstance(value, nn.Parameter) and value.requires_grad
+    if not (is_trained and value.dtype == torch.float32 != dtype):
+        return value.to(dtype)
+    if id(value) not in casts:
+        casts[id(value)] = value.to(dtype)
+    return casts[id(value)]
 
 
 def _cpu_for_meta(original: Any, block: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:

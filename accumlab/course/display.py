@@ -104,8 +104,7 @@ def raises(text: str) -> Iterator[None]:
     except Exception as error:
         if text not in str(error):
             raise
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-        own = [frame for frame in frames if is_a_cell(frame.filename)]
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_a_cell(frame.filename)]
         where = f"---> {own[-1].line}\n\n" if own else ""
         message = f"{where}{type(error).__name__}: {error}"
         plain = "\n".join(textwrap.fill(line, 110) for line in message.splitlines())

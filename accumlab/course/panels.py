@@ -58,14 +58,12 @@ class Panel:
         """Return the picture for these controls' `values`, which has `png()` and `alt`. No widget changes."""
         return self.draw(**{name: control.value for name, control in self.controls.items()} | values)
 
-    def _position(self) -> tuple[int, ...]:
-        return tuple(self.options[name].index(control.value) for name, control in self.controls.items())
-
     def _forget(self) -> None:
         self._seen = {}
 
     def _show(self) -> None:
-        position, cells_run = self._position(), getattr(shell(), "execution_count", None)
+        position = tuple(self.options[name].index(control.value) for name, control in self.controls.items())
+        cells_run = getattr(shell(), "execution_count", None)
         if cells_run != self._seen_since:  # any cell may have changed what `draw` uses
             self._forget()
             self._seen_since = cells_run

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import islice
+from itertools import cycle, islice
 
 import torch
 import torch.nn.functional as F
@@ -66,21 +66,20 @@ class _Loop:
     def steps(self) -> Iterator[None]:
         state: tuple[Tensor, ...] | None = None
         parameters = [*self.lstm.parameters(), *self.head.parameters()]
-        while True:
-            for start in range(0, len(self.series) - CHUNK, CHUNK):
-                output, state = self.lstm(self.series[start : start + CHUNK], state)
-                loss = F.mse_loss(self.head(output), self.series[start + 1 : start + CHUNK + 1])
-                # It leaves only gradients, dropped just below. Counting its every operation would take minutes
-                # where the LSTM isn't one fused operation, as on Apple silicon.
-                with unobserved():
-                    loss.backward(retain_graph=self.retain)
-                for parameter in parameters:
-                    # Through .data, as old code does: autograd can't see the change, so it leaks instead of raising.
-                    parameter.data.sub_(parameter.grad, alpha=0.01)  # type: ignore[arg-type]
-                    parameter.grad = None
-                if not self.retain:
-                    state = tuple(tensor.detach() for tensor in state)
-                yield
+        for start in cycle(range(0, len(self.series) - CHUNK, CHUNK)):
+            output, state = self.lstm(self.series[start : start + CHUNK], state)
+            loss = F.mse_loss(self.head(output), self.series[start + 1 : start + CHUNK + 1])
+            # It leaves only gradients, dropped just below. Counting its every operation would take minutes
+            # where the LSTM isn't one fused operation, as on Apple silicon.
+            with unobserved():
+                loss.backward(retain_graph=self.retain)
+            for parameter in parameters:
+                # Through .data, as old code does: autograd can't see the change, so it leaks instead of raising.
+                parameter.data.sub_(parameter.grad, alpha=0.01)  # type: ignore[arg-type]
+                parameter.grad = None
+            if not self.retain:
+                state = tuple(tensor.detach() for tensor in state)
+            yield
 
 
 def _run(loop: _Loop, steps: int, limit: float | None, timed: bool) -> list[float]:

@@ -103,6 +103,7 @@ def accumulate_coupled(
 def _run_plain(plan: Plan, terms: Terms, loss_fn: LossFn) -> None:
     """Run a forward and a backward pass for each micro-batch, weighted by its count."""
     plan.ranks.require_equal_passes(terms.passes)
+    effects = SideEffects(plan, terms.passes)
     graph_sizes: set[int] = set()
 
     def forward(index: int) -> WeightedLosses:
@@ -116,6 +117,6 @@ def _run_plain(plan: Plan, terms: Terms, loss_fn: LossFn) -> None:
         return part
 
     # The checker can judge one term's weights for itself, but not tell apart terms that come and go.
-    with exact_window() if terms.are_several else nullcontext(), SideEffects(plan, terms.passes) as effects:
+    with exact_window() if terms.are_several else nullcontext():
         plan.backward_each(forward, terms.labelled)
         effects.settle()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accumlab._device import RandomState
+from accumlab._device import RandomState, replayable_dropout
 from accumlab._training import Batch, Encode, JointLoss, scalar, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning, NotExactError
 from accumlab.exact.plan import Plan, autocast_off
@@ -21,7 +21,8 @@ from accumlab.trace.events import exact_window
 
 def run(plan: Plan, encode: Encode, joint_loss: JointLoss) -> Tensor:
     """Encode every micro-batch, take the loss of all outputs, and encode each again to back-propagate its share."""
-    with exact_window(), Replay(plan, "accumulate_coupled") as replay:
+    replay = Replay(plan, "accumulate_coupled")
+    with exact_window(), replayable_dropout(plan.model):
         with weights_and_hooks_checked(plan):
             cache = _Cache(plan, encode, replay)
             cache.fill()

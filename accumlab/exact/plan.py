@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, islice
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,7 +30,7 @@ from accumlab.exact.errors import NotExactError, warn
 from accumlab.exact.ranks import Ranks
 from accumlab.exact.ranks.ddp import Replicated
 from accumlab.exact.ranks.fsdp import Sharded
-from accumlab.exact.window import as_list
+from accumlab.exact.window import as_list, identical
 
 WeightedLosses = list[tuple[Tensor, float]]  # mean losses, each with its weight in the window
 _WIDE = (torch.float32, torch.float64)
@@ -59,6 +60,25 @@ def autocast_off(device_type: str) -> Iterator[None]:
         yield
 
 
+class SavedBuffer:
+    """One of a module's buffers, with a copy of what it held as the window began."""
+
+    def __init__(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        self.module, self.name, self.tensor, self.start = module, name, tensor, tensor.detach().clone()
+
+    def now(self) -> Any:
+        """Return what the module holds under that name. A pass may have put another tensor there, or None."""
+        return getattr(self.module, self.name, None)
+
+    def has_changed(self) -> bool:
+        return not identical(self.now(), self.start)
+
+    def restore(self) -> None:
+        self.tensor.detach().copy_(self.start)
+        if self.now() is not self.tensor:
+            setattr(self.module, self.name, self.tensor)
+
+
 class Plan:
     """One window, as every scheme sees it."""
 
@@ -72,6 +92,7 @@ class Plan:
         self.ranks = _ranks_of(model, self.modules, keep_sharded)
         self.parameters, self.buffers = own_tensors(self.modules)
         self.batches: list[Batch] = []
+        self.buffers_to_restore: list[SavedBuffer] = []  # if the window fails
         # What the graphs have shown so far.
         self.has_nested_backward = False  # a reentrant checkpoint hands parameters to DDP in a backward of its own
         self.reaches_outside = False  # the loss has a leaf that isn't in the model
@@ -96,7 +117,7 @@ class Plan:
 
     @contextmanager
     def running(self, window: Iterable[Batch]) -> Iterator[None]:
-        """Run a window on all ranks. If it fails half-way, put `.grad` back, so that the caller can try again."""
+        """Run a window on all ranks. If it fails, put `.grad` and the buffers back, for the caller to try again."""
         try:
             with self.ranks.together():
                 self._save_gradients(self.parameters)
@@ -106,6 +127,8 @@ class Plan:
                 yield
         except BaseException:
             self._restore_gradients()
+            for buffer in filter(SavedBuffer.has_changed, self.buffers_to_restore):
+                buffer.restore()
             raise
 
     def _save_gradients(self, leaves: Iterable[Tensor]) -> None:

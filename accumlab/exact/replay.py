@@ -2,65 +2,37 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from accumlab._device import RandomState, replayable_dropout
+from accumlab._device import RandomState
 from accumlab.exact.errors import NotExactError
-from accumlab.exact.plan import Plan
+from accumlab.exact.plan import Plan, SavedBuffer
 from accumlab.exact.window import BatchSnapshot, identical
 
 REPEAT_ROUNDINGS = 1000  # a deep model's sums, added in another order, stay within this many times the type's precision
 MOST_ERROR = 0.02  # in half precision that would let through anything, such as another dropout mask
 
 
-class SavedBuffer:
-    """One of a module's buffers, with a copy of what it held as the window began."""
-
-    def __init__(self, module: nn.Module, name: str, tensor: Tensor) -> None:
-        self.module, self.name, self.tensor, self.start = module, name, tensor, tensor.detach().clone()
-
-    def now(self) -> Any:
-        """Return what the module holds under that name. A pass may have put another tensor there, or None."""
-        return getattr(self.module, self.name, None)
-
-    def has_changed(self) -> bool:
-        return not identical(self.now(), self.start)
-
-    def restore(self) -> None:
-        self.tensor.detach().copy_(self.start)
-        if self.now() is not self.tensor:
-            setattr(self.module, self.name, self.tensor)
-
-
 class Replay:
     """Gives each micro-batch the data and random numbers of its first run, and the buffers of the window's start.
 
     The big batch would have made one forward pass, so a buffer that a pass moves (BatchNorm's counter, spectral
-    norm's vectors) must end up moved once. As a context manager, it puts the buffers back if the window fails.
+    norm's vectors) must end up moved once.
     """
 
     def __init__(self, plan: Plan, feature: str) -> None:
         tensors = [*plan.parameters, *(buffer for _, _, buffer in plan.buffers)]
         if any(map(nn.parameter.is_lazy, tensors)):
             raise NotExactError(f"{feature} can't repeat a pass that creates lazy layers: run one forward pass first")
-        self.plan, self.feature, self._dropout = plan, feature, replayable_dropout(plan.model)
+        self.plan, self.feature = plan, feature
         self.devices = {tensor.device for tensor in tensors}
         self.random: dict[int, RandomState] = {}
         self.snapshots: dict[int, BatchSnapshot] = {}  # of the micro-batches that a pass changes in place
         self.buffers = [SavedBuffer(*found) for found in plan.buffers]
         self.moved: dict[SavedBuffer, Tensor] = {}  # what one forward pass makes of the buffers that it changes
-
-    def __enter__(self) -> "Replay":
-        self._dropout.__enter__()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        self._dropout.__exit__(None, None, None)
-        for buffer in filter(SavedBuffer.has_changed, self.buffers) if kind else ():
-            buffer.restore()
+        plan.buffers_to_restore += self.buffers
 
     @contextmanager
     def first(self, index: int) -> Iterator[None]:

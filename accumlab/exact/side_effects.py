@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from accumlab._torch_private import BatchNorm, gradient_hooks, is_plain, is_power_iteration, norms
 from accumlab._training import Batch, LossFn, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning
-from accumlab.exact.plan import Plan
-from accumlab.exact.replay import SavedBuffer, nearly_equal
+from accumlab.exact.plan import Plan, SavedBuffer
+from accumlab.exact.replay import nearly_equal
 from accumlab.exact.separation import watched_loss
 from accumlab.exact.window import identical
 
@@ -40,14 +40,8 @@ class SideEffects:
         known = {*self.statistics, *self.vectors}
         self.others = [buffer for buffer in self.buffers if buffer not in known]
         self.after_one_pass: list[Tensor | None] = []
-
-    def __enter__(self) -> "SideEffects":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         # Other buffers may be caches, which the model believes to be filled.
-        for buffer in self.statistics if kind else ():
-            buffer.tensor.copy_(buffer.start)
+        plan.buffers_to_restore += self.statistics
 
     def forward(self, loss_fn: LossFn, batch: Batch, counts: Iterable[float]) -> Any:
         """Return `loss_fn`'s result for a micro-batch whose terms have these counts, and note what the pass did."""

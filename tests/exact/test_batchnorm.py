@@ -237,6 +237,15 @@ def test_an_interrupt_in_any_pass_leaves_the_model_as_it_was(failing_call):
     assert_exact(model, batch, 4)
 
 
+def test_a_refused_count_leaves_the_running_statistics_as_they_were():
+    model = MODELS["two layers"]()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(NotExactError, match="not in proportion"):
+        accumulate(model, cross_entropy, split(samples(8), [5, 3]), lambda batch: 1, exact_batchnorm=True)
+    assert untouched(model)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def block(kind="plain"):
     inner = [nn.Linear(6, 6), nn.BatchNorm1d(6), nn.ReLU(inplace=True), nn.Linear(6, 6), nn.BatchNorm1d(6)]
     kinds = {

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accumlab._device import RandomState
+from accumlab._device import RandomState, replayable_dropout
 from accumlab._torch_private import BatchNorm, eager_only, is_compiled
 from accumlab._training import LossFn, uses_batch_statistics
 from accumlab.exact.batchnorm.forward import ForwardTrace, KeptLayer, KeptLayerCheck, StopPass, bypassed, calls_differ
@@ -33,8 +33,9 @@ from accumlab.trace.events import exact_window
 def run(plan: Plan, terms: Terms, loss_fn: LossFn, keep_outputs: Sequence[nn.Module]) -> None:
     """Add the big batch's gradient to `.grad`, and move the running statistics as the big batch would."""
     trace = ForwardTrace(plan, loss_fn, keep_outputs, max(terms.counts[0].values()))
+    replay = Replay(plan, "exact_batchnorm")
     # A compiled function inside loss_fn would hide its calls.
-    with exact_window(), eager_only(), Replay(plan, "exact_batchnorm") as replay:
+    with exact_window(), eager_only(), replayable_dropout(plan.model):
         passes = _Passes(plan, terms, trace, replay)
         passes.survey()
         after = RandomState(replay.devices)

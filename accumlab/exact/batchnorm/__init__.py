@@ -18,9 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from accumlab._device import RandomState, replayable_dropout
-from accumlab._torch_private import BatchNorm, eager_only, is_compiled
+from accumlab._nodes import walk
+from accumlab._torch_private import BatchNorm, Node, eager_only, is_compiled, version
 from accumlab._training import LossFn, uses_batch_statistics
-from accumlab.exact.batchnorm.forward import ForwardTrace, KeptLayer, KeptLayerCheck, StopPass, bypassed, calls_differ
+from accumlab.exact.batchnorm.forward import ForwardTrace, KeptLayer, StopPass, bypassed, calls_differ
 from accumlab.exact.batchnorm.sites import BatchNormSite, Call, Correction, inside_checkpoint, statistics
 from accumlab.exact.errors import NotExactError
 from accumlab.exact.plan import Plan, WeightedLosses, autocast_off, weighted_sum
@@ -37,13 +38,14 @@ def run(plan: Plan, terms: Terms, loss_fn: LossFn, keep_outputs: Sequence[nn.Mod
     # A compiled function inside loss_fn would hide its calls.
     with exact_window(), eager_only(), replayable_dropout(plan.model):
         passes = _Passes(plan, terms, trace, replay)
-        passes.survey()
+        for index in passes.indices:
+            passes.survey(index)
+        passes.agree_on_sites()
         after = RandomState(replay.devices)
         for position, site in enumerate(trace.sites):
             if position:
                 passes.gather_statistics(position)
             site.settle(plan.ranks)
-            trace.settled += 1
             passes.require_repeats()
         if trace.sites:
             passes.check_shortcuts()
@@ -68,10 +70,15 @@ class _Passes:
         self.probe_batch = terms.labelled[0] if terms.labelled else 0  # the micro-batch on which shortcuts are checked
         self.probed: list[Tensor] = []  # its own statistics at each call but the first
 
-    def survey(self) -> None:
-        """Run a whole first pass, to find the calls, fix the random numbers, and get the first call's statistics."""
+    def survey(self, index: int) -> None:
+        """Run a micro-batch's whole first pass: find the calls, fix the random numbers, and observe the first call.
+
+        Refuse if some gradient goes round a kept layer.
+        """
         plan, sites = self.plan, self.trace.sites
         buffers = {id(buffer) for _, _, buffer in plan.buffers}
+        site_nodes: list[Node] = []
+        kept_outputs: list[tuple[KeptLayer, Node, Tensor]] = []
 
         def visit(site: BatchNormSite, x: Tensor, call: Call) -> Tensor:
             if inside_checkpoint():
@@ -84,17 +91,25 @@ class _Passes:
             site.needs_gradient |= x.requires_grad and torch.is_grad_enabled()
             if site is sites[0]:
                 site.observe(x)
-            return check.note_site(site.normalise(x, call.weight, call.bias))
+            output = site.normalise(x, call.weight, call.bias)
+            site_nodes.append(output.grad_fn)
+            return output
 
-        for index in self.indices:
-            check = KeptLayerCheck(index)
-            with self.replay.first(index):
-                losses = self.trace.follow(index, visit, check.note_kept, discover=index == 0)
-            roots = self.terms.roots(losses)
-            plan.require_synchronised(plan.look_at(roots))
-            check.finish(roots)
-            del losses, roots
-        self._agree_on_sites()
+        def at_kept(kept: KeptLayer, output: Tensor) -> Tensor:
+            output = output.clone()  # gives the output a node and a version counter of its own
+            kept.layouts[index] = output.shape, output.dtype, output.device
+            kept_outputs.append((kept, output.grad_fn, output))
+            return output
+
+        with self.replay.first(index):
+            losses = self.trace.follow(index, visit, at_kept, discover=index == 0)
+        roots = self.terms.roots(losses)
+        plan.require_synchronised(plan.look_at(roots))
+        for kept, node, output in kept_outputs:
+            kept.is_overwritten |= version(output) > 0
+            reached = walk((root.grad_fn for root in roots), avoiding=node)
+            if not set(reached).isdisjoint(site_nodes[: kept.position]):
+                raise bypassed(f"`{kept.name}`")
 
     def require_repeats(self) -> None:
         """Refuse inputs that changed between passes. Comparing at every call would make the host wait."""
@@ -103,7 +118,7 @@ class _Passes:
             self.replay.require_same([first], [again])
             repeats.clear()
 
-    def _agree_on_sites(self) -> None:
+    def agree_on_sites(self) -> None:
         sites = self.trace.sites
         places = {id(tensor): place for place, tensor in enumerate(self.plan.parameters)}
         names = [(site.channels, places.get(id(site.call.weight))) for site in sites]
@@ -127,7 +142,7 @@ class _Passes:
 
         def at_kept(kept: KeptLayer, output: Tensor) -> Tensor:
             if kept is latest:
-                kept.keep_output(index, output, RandomState(self.replay.devices))
+                kept.outputs[index] = output.detach().to("cpu", copy=True), RandomState(self.replay.devices)
             return output
 
         for index in self.indices:
@@ -188,7 +203,8 @@ class _Passes:
 
         def at_kept(kept: KeptLayer, output: Tensor) -> Tensor:
             if index in kept.gradients:
-                roots.extend(kept.seeded(index, output))
+                if (gradient := kept.gradients[index]) is not None:  # it stands for the rest of the model
+                    roots.append((output, gradient.to(output.device)))
                 raise StopPass
             if kept is following:
                 probes.append(output if output.requires_grad else output.detach().requires_grad_())
@@ -201,7 +217,7 @@ class _Passes:
                 roots.append((weighted_sum(part), None))
         gradients = _gradients(roots, probes)
         if following and len(probes) > 2:
-            following.keep_gradient(index, gradients[2])
+            following.gradients[index] = None if gradients[2] is None else gradients[2].cpu()
         return gradients[:2]
 
     def objective(self, index: int) -> WeightedLosses:

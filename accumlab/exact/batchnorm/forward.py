@@ -10,9 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from accumlab._device import RandomState
-from accumlab._nodes import walk
 from accumlab._patching import replaced
-from accumlab._torch_private import Node, version
 from accumlab._training import LossFn
 from accumlab.exact.batchnorm.sites import BatchNormSite, Call, Intercept, inside_checkpoint
 from accumlab.exact.errors import NotExactError
@@ -38,9 +36,6 @@ class KeptLayer:
         self.outputs: dict[int, tuple[Tensor, RandomState]] = {}
         self.gradients: dict[int, Tensor | None] = {}
 
-    def keep_output(self, index: int, output: Tensor, random: RandomState) -> None:
-        self.outputs[index] = output.detach().to("cpu", copy=True), random
-
     def resume(self, index: int) -> Tensor:
         output, random = self.outputs[index]
         random.restore()  # the skipped layers would have drawn some
@@ -51,41 +46,6 @@ class KeptLayer:
         shape, dtype, device = self.layouts[index]
         zeros = torch.zeros((), dtype=dtype, device=device).expand(shape)
         return zeros.clone() if self.is_overwritten else zeros
-
-    def keep_gradient(self, index: int, gradient: Tensor | None) -> None:
-        self.gradients[index] = None if gradient is None else gradient.cpu()
-
-    def seeded(self, index: int, output: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Return the output with its kept gradient, which stands for the rest of the model in a backward pass."""
-        gradient = self.gradients[index]
-        return [] if gradient is None else [(output, gradient.to(output.device))]
-
-
-class KeptLayerCheck:
-    """Follows a micro-batch's first pass, and refuses if some gradient goes round a kept layer."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.sites: list[Node] = []
-        self.kept_layers: list[tuple[KeptLayer, Node, Tensor]] = []
-
-    def note_site(self, output: Tensor) -> Tensor:
-        self.sites.append(output.grad_fn)
-        return output
-
-    def note_kept(self, kept: KeptLayer, output: Tensor) -> Tensor:
-        output = output.clone()  # gives the output a node and a version counter of its own
-        kept.layouts[self.index] = output.shape, output.dtype, output.device
-        self.kept_layers.append((kept, output.grad_fn, output))
-        return output
-
-    def finish(self, losses: Sequence[Tensor]) -> None:
-        for kept, node, output in self.kept_layers:
-            kept.is_overwritten |= version(output) > 0
-            reached = walk((loss.grad_fn for loss in losses), avoiding=node)
-            if not set(reached).isdisjoint(self.sites[: kept.position]):
-                raise bypassed(f"`{kept.name}`")
-        self.sites, self.kept_layers = [], []
 
 
 def bypassed(layer: str) -> NotExactError:
@@ -108,7 +68,6 @@ class ForwardTrace:
         self.names = {module: name for name, module in plan.model.named_modules() if module in keep_outputs}
         self.sites: list[BatchNormSite] = []
         self.kept_layers: list[KeptLayer] = []
-        self.settled = 0  # the number of calls whose statistics are known
         # By micro-batch and call, a few numbers of the call's input, from the first pass in which that was final.
         self.inputs: dict[tuple[int, int], Tensor] = {}
         self.repeats: list[tuple[Tensor, Tensor]] = []  # those, each with a later pass's, which has to be the same
@@ -135,7 +94,7 @@ class ForwardTrace:
 
     def note_input(self, index: int, position: int, x: Tensor) -> None:
         """Keep a few numbers of a call's input, to see whether later passes repeat them."""
-        if position <= self.settled:
+        if position == 0 or self.sites[position - 1].settled:
             row = x.detach()[-1].flatten()
             sample = row[:: 1 + len(row) // SAMPLED].clone()
             if (first := self.inputs.setdefault((index, position), sample)) is not sample:

@@ -70,7 +70,7 @@ def judge_count(plan: Plan, readings: Sequence[LossReading], name: str, has_a_ze
     problems = list(_problems(readings, name, has_a_zero))
     if sure := [problem for problem in problems if problem.is_sure]:
         plan.inexact(sure[0].message, CountWarning)
-    elif problems and not plan.is_inexact:
+    elif problems and not plan.inexact_reasons:
         plan.not_checked(problems[0].message)
 
 

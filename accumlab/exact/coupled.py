@@ -66,7 +66,14 @@ class _Cache:
                 self.leaves.append(list(map(_leaf, self.latest)))
 
     def _encode(self, batch: Batch) -> Sequence[Tensor]:
-        return _as_tuple(self.encode(self.plan.model, batch))
+        encoded: Any = self.encode(self.plan.model, batch)
+        tensors = tuple(encoded) if isinstance(encoded, tuple | list) else (encoded,)
+        if not tensors or not all(isinstance(tensor, Tensor) and tensor.ndim for tensor in tensors):
+            raise ValueError(
+                "encode must return a tensor or a tuple of tensors, each with one row a sample; "
+                "read scalars such as a temperature inside joint_loss"
+            )
+        return tensors
 
     def _require_no_batchnorm(self) -> None:
         if self.plan.has_batchnorm:
@@ -134,16 +141,6 @@ def _require_one_loss(losses: Sequence[Tensor]) -> None:
 def _leaf(tensor: Tensor) -> Tensor:
     # A copy, because a slice such as hidden[:, 0] would keep the whole activation alive.
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-def _as_tuple(encoded: Any) -> tuple[Tensor, ...]:
-    tensors = tuple(encoded) if isinstance(encoded, tuple | list) else (encoded,)
-    if not tensors or not all(isinstance(tensor, Tensor) and tensor.ndim for tensor in tensors):
-        raise ValueError(
-            "encode must return a tensor or a tuple of tensors, each with one row a sample; "
-            "read scalars such as a temperature inside joint_loss"
-        )
-    return tensors
 
 
 @contextmanager

@@ -93,27 +93,19 @@ class Plan:
         self.parameters, self.buffers = own_tensors(self.modules)
         self.batches: list[Batch] = []
         self.buffers_to_restore: list[SavedBuffer] = []  # if the window fails
+        self.inexact_reasons: set[str] = set()  # those that `strict=False` has accepted
+        self.done_once = _done_once.setdefault(model, set())  # what earlier windows have said or checked
         # What the graphs have shown so far.
         self.has_nested_backward = False  # a reentrant checkpoint hands parameters to DDP in a backward of its own
         self.reaches_outside = False  # the loss has a leaf that isn't in the model
         self.has_batchnorm = self.is_compiled = False
         self._known = set(map(id, self.parameters))
         self._saved: list[tuple[Tensor, Tensor | None, Tensor | None]] = []  # a leaf, its `.grad`, and a copy of that
-        self._warned: set[str] = set()
         self._seeds: dict[tuple[float, torch.dtype], Tensor] = {}
 
     @property
     def is_split(self) -> bool:
         return len(self.batches) > 1 or self.ranks.size > 1
-
-    @property
-    def is_inexact(self) -> bool:
-        return bool(self._warned)
-
-    @property
-    def done_once(self) -> set[object]:
-        """Return what earlier windows of this model have said or checked, so that this one need not."""
-        return _done_once.setdefault(self.model, set())
 
     @contextmanager
     def running(self, window: Iterable[Batch]) -> Iterator[None]:
@@ -150,8 +142,8 @@ class Plan:
         """Refuse a window whose gradient is known not to be the big batch's, or warn of it once."""
         if self.strict:
             raise NotExactError(f"{why}. To accept the approximate gradient instead, pass strict=False")
-        if why not in self._warned:
-            self._warned.add(why)
+        if why not in self.inexact_reasons:
+            self.inexact_reasons.add(why)
             warn(why, category)
 
     def not_checked(self, what: str) -> None:

@@ -194,6 +194,6 @@ def watched_loss(plan: Plan, loss_fn: LossFn, batch: Batch, count: float) -> Any
         losses = loss_fn(plan.model, batch)
     trained = [loss for loss in tensors_of(losses) if loss.requires_grad]  # one that is only reported does no harm
     watcher.judge_statistics(plan, trained, count)
-    if not (plan.has_batchnorm or plan.is_inexact):
+    if not (plan.has_batchnorm or plan.inexact_reasons):
         plan.done_once.add(check)
     return losses

@@ -42,7 +42,7 @@ class Terms:
     def part(self, index: int, losses: Any, record: bool = False) -> WeightedLosses:
         """Return what to back-propagate of loss_fn's result. With `record`, it also goes into the window's means."""
         part = []
-        for key, loss in self._by_key(losses).items():
+        for key, loss in self.by_key(losses).items():
             if count := self.counts[index][key]:  # a mean over nothing is NaN, and 0 * NaN would spoil the window
                 if record:
                     self._record(key, loss, count, self.plan.batches[index])
@@ -51,10 +51,6 @@ class Terms:
                     part.append((loss, count / self.totals[key] * self.plan.ranks.size))
         self._has_gradient |= bool(part)
         return part
-
-    def roots(self, losses: Any) -> list[Tensor]:
-        """Return all of loss_fn's result, whatever its weights."""
-        return list(self._by_key(losses).values())
 
     def means(self) -> Any:
         """Judge the loss, end the window, and return the big batch's loss or a dict of its terms."""
@@ -82,7 +78,8 @@ class Terms:
         readings.append(LossReading(count, value, terms, lengths_in(batch) if sums else ()))
         self._couplings[key].look_at(loss, count, batch)
 
-    def _by_key(self, losses: Any) -> dict[Any, Tensor]:
+    def by_key(self, losses: Any) -> dict[Any, Tensor]:
+        """Return all of loss_fn's result as scalar tensors, or raise if its keys are not the counts'."""
         if isinstance(losses, Tensor) or not isinstance(losses, Mapping):
             if self.are_several:
                 raise ValueError(

@@ -103,7 +103,7 @@ class _Passes:
 
         with self.replay.first(index):
             losses = self.trace.follow(index, visit, at_kept, discover=index == 0)
-        roots = self.terms.roots(losses)
+        roots = self.terms.by_key(losses).values()
         plan.require_synchronised(plan.look_at(roots))
         for kept, node, output in kept_outputs:
             kept.is_overwritten |= version(output) > 0

@@ -53,17 +53,15 @@ def track_memory(
     require_model(model)
     where = None if device is None else torch.device(device)
     trace = MemoryTrace(has_modules=model is not None)
-    modules = ModuleLog()
+    counter = _Counter(trace, where, limit)
     if model is not None:
-        modules.name(model)
-    allocator = AllocatorPeak.start(where)
-    counter = _Counter(trace, where, limit, modules, allocator)
+        counter.modules.name(model)
     try:
-        with counter, nullcontext() if model is None else modules.following():
+        with counter, nullcontext() if model is None else counter.modules.following():
             yield trace
     finally:
         counter.storages.clear()  # drops the callbacks, so that later releases leave the trace as it ended
-        trace.allocator_peak_bytes = allocator.stop() if allocator else None
+        trace.allocator_peak_bytes = counter.allocator.stop() if counter.allocator else None
 
 
 class _Array:
@@ -73,18 +71,12 @@ class _Array:
 class _Counter(DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(
-        self,
-        trace: MemoryTrace,
-        device: torch.device | None,
-        limit: float | None,
-        modules: ModuleLog,
-        allocator: AllocatorPeak | None,
-    ) -> None:
+    def __init__(self, trace: MemoryTrace, device: torch.device | None, limit: float | None) -> None:
         super().__init__()
-        self.trace, self.device, self.limit, self.modules = trace, device, limit, modules
+        self.trace, self.device, self.limit = trace, device, limit
+        self.modules = ModuleLog()
         self.storages: dict[int, tuple[weakref.ref[Any], str, int, str | None]] = {}
-        self.allocator = allocator
+        self.allocator = AllocatorPeak.start(device)
         # Each `from_numpy` makes a new storage for the same memory. That is counted once, while any of them lives.
         self.arrays: weakref.WeakValueDictionary[int, _Array] = weakref.WeakValueDictionary()  # by address
         self.array_of: weakref.WeakKeyDictionary[torch.UntypedStorage, _Array] = weakref.WeakKeyDictionary()

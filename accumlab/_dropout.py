@@ -41,40 +41,35 @@ def dropout_off(would_drop: Callable[[float], None]) -> Iterator[None]:
 
     Functions are replaced in place, because a checkpoint's second run is out of a TorchFunctionMode's reach.
     """
+
+    def without_rate(position: int, keyword: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > position:
+            probability = args[position]
+            args = (*args[:position], 0.0, *args[position + 1 :])
+        else:
+            probability = kwargs.get(keyword, 0.5 * (keyword == "p"))  # only the layers drop anything by default
+            kwargs[keyword] = 0.0
+        if probability and _is_training(keyword, args, kwargs):
+            would_drop(probability)
+        return original(*args, **kwargs)
+
+    def recurrent(original: Any, layer: nn.RNNBase, /, *args: Any, **kwargs: Any) -> Any:
+        probability, layer.dropout = layer.dropout, 0.0
+        if probability and layer.training:
+            would_drop(probability)
+        try:
+            return original(layer, *args, **kwargs)
+        finally:
+            layer.dropout = probability
+
     with ExitStack() as stack:
         for owner, name, position, keyword in FUNCTIONS:
-            stack.enter_context(wrapped(owner, name, functools.partial(_with_zero, would_drop, position, keyword)))
+            stack.enter_context(wrapped(owner, name, functools.partial(without_rate, position, keyword)))
         for kind in (nn.RNN, nn.LSTM, nn.GRU):
-            stack.enter_context(wrapped(kind, "forward", functools.partial(_recurrent, would_drop)))
+            stack.enter_context(wrapped(kind, "forward", recurrent))
         yield
-
-
-def _with_zero(
-    would_drop: Callable[[float], None], position: int, keyword: str, original: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    if len(args) > position:
-        probability = args[position]
-        args = (*args[:position], 0.0, *args[position + 1 :])
-    else:
-        probability = kwargs.get(keyword, 0.5 * (keyword == "p"))  # only the layers drop anything by default
-        kwargs[keyword] = 0.0
-    if probability and _is_training(keyword, args, kwargs):
-        would_drop(probability)
-    return original(*args, **kwargs)
 
 
 def _is_training(keyword: str, args: Any, kwargs: Any) -> bool:
     by_position = args[2] if keyword == "p" and len(args) > 2 else True
     return bool(kwargs.get("training", kwargs.get("train", by_position)))
-
-
-def _recurrent(
-    would_drop: Callable[[float], None], original: Any, layer: nn.RNNBase, /, *args: Any, **kwargs: Any
-) -> Any:
-    probability, layer.dropout = layer.dropout, 0.0
-    if probability and layer.training:
-        would_drop(probability)
-    try:
-        return original(layer, *args, **kwargs)
-    finally:
-        layer.dropout = probability

@@ -18,7 +18,8 @@ TERMS_PER_EVENT = 8  # this many terms of a loss take about as much memory as an
 LONGEST_WINDOW = 1024  # calls kept for one `.grad`, which bounds the memory of a loop that never steps or clears
 
 E = TypeVar("E", bound="Event")
-T, K = TypeVar("T"), TypeVar("K")
+T = TypeVar("T")
+K = TypeVar("K")
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class SideEffects:
         self.others = [buffer for buffer in self.buffers if buffer not in known]
         self.after_one_pass: list[Tensor | None] = []
         # Other buffers may be caches, which the model believes to be filled.
-        plan.buffers_to_restore += self.statistics
+        plan.buffers_to_restore += self.statistics + self.vectors
 
     def forward(self, loss_fn: LossFn, batch: Batch, counts: Iterable[float]) -> Any:
         """Return `loss_fn`'s result for a micro-batch whose terms have these counts, and note what the pass did."""

@@ -237,11 +237,13 @@ def test_an_interrupt_in_any_pass_leaves_the_model_as_it_was(failing_call):
     assert_exact(model, batch, 4)
 
 
-def test_a_refused_count_leaves_the_running_statistics_as_they_were():
-    model = MODELS["two layers"]()
+@pytest.mark.parametrize("exact_batchnorm", [False, True])
+def test_a_refused_count_leaves_the_running_statistics_and_spectral_norms_vectors_as_they_were(exact_batchnorm):
+    model = MODELS["spectral norm"]()
+    model.apply(lambda layer: layer.train(exact_batchnorm) if isinstance(layer, nn.BatchNorm1d) else None)
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(NotExactError, match="not in proportion"):
-        accumulate(model, cross_entropy, split(samples(8), [5, 3]), lambda batch: 1, exact_batchnorm=True)
+        accumulate(model, cross_entropy, split(samples(8), [5, 3]), lambda batch: 1, exact_batchnorm=exact_batchnorm)
     assert untouched(model)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 

@@ -17,7 +17,9 @@ from torch.overrides import has_torch_function_unary
 from accumlab._nodes import BATCHNORMS, COMPILED, DEEPEST, OPS, normalises_over_a_batch, walk
 from accumlab._rounding import LONG_SUM
 from accumlab._torch_private import (
+    BatchNorm,
     is_any_autocast_enabled,
+    is_power_iteration,
     is_replicated,
     local_part,
     own_tensors,
@@ -60,6 +62,11 @@ def autocast_off(device_type: str) -> Iterator[None]:
         yield
 
 
+def moves_in_each_pass(module: nn.Module, name: str) -> bool:
+    """Return whether this buffer is known to. Any other may be a cache, which the model believes to be filled."""
+    return isinstance(module, BatchNorm) or is_power_iteration(module, name)
+
+
 class SavedBuffer:
     """One of a module's buffers, with a copy of what it held as the window began."""
 
@@ -92,7 +99,7 @@ class Plan:
         self.ranks = _ranks_of(model, self.modules, keep_sharded)
         self.parameters, self.buffers = own_tensors(self.modules)
         self.batches: list[Batch] = []
-        self.buffers_to_restore: list[SavedBuffer] = []  # if the window fails
+        self.buffers_to_restore: list[SavedBuffer] = []  # in this order, if the window fails
         self.inexact_reasons: set[str] = set()  # those that `strict=False` has accepted
         self.done_once = _done_once.setdefault(model, set())  # what earlier windows have said or checked
         # What the graphs have shown so far.

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from accumlab._device import RandomState
 from accumlab.exact.errors import NotExactError
-from accumlab.exact.plan import Plan, SavedBuffer
+from accumlab.exact.plan import Plan, SavedBuffer, moves_in_each_pass
 from accumlab.exact.window import BatchSnapshot, identical
 
 REPEAT_ROUNDINGS = 1000  # a deep model's sums, added in another order, stay within this many times the type's precision
@@ -32,7 +33,8 @@ class Replay:
         self.snapshots: dict[int, BatchSnapshot] = {}  # of the micro-batches that a pass changes in place
         self.buffers = [SavedBuffer(*found) for found in plan.buffers]
         self.moved: dict[SavedBuffer, Tensor] = {}  # what one forward pass makes of the buffers that it changes
-        plan.buffers_to_restore += self.buffers
+        self.others = [buffer for buffer in self.buffers if not moves_in_each_pass(buffer.module, buffer.name)]
+        plan.buffers_to_restore += [buffer for buffer in self.buffers if moves_in_each_pass(buffer.module, buffer.name)]
 
     @contextmanager
     def first(self, index: int) -> Iterator[None]:
@@ -44,6 +46,12 @@ class Replay:
         yield
         if snapshot.has_changed():
             self.snapshots[index] = snapshot
+        for buffer in filter(SavedBuffer.has_changed, self.others):
+            # A cache has to stay filled if the window fails. It isn't one if it takes other values a second time.
+            is_no_cache = buffer in self.moved and _has_other_values(buffer.now(), buffer.start)
+            filled = SavedBuffer(buffer.module, buffer.name, buffer.now())
+            self.plan.buffers_to_restore.append(buffer if is_no_cache else filled)
+        self.require_no_cache()
         for buffer in self.buffers:
             is_alike = identical(buffer.now(), self.moved.get(buffer, buffer.start))
             if not is_alike and buffer not in self.moved:
@@ -53,6 +61,18 @@ class Replay:
                     f"{self.feature} can't be exact, because the forward pass updates the buffer "
                     f"`{self.plan.name_of(buffer.now())}` from its micro-batch: put that layer in eval mode, or "
                     "update the buffer outside the window"
+                )
+        if index == 0 and self.others:  # with one micro-batch a rank, only the other ranks can show that
+            values = [self.moved.get(buffer) for buffer in self.others]
+            self.plan.ranks.gather_at_end(values, partial(judge_buffers, self.plan, self.others))
+
+    def require_no_cache(self) -> None:
+        """After a whole pass, refuse a buffer that an earlier pass changed and this one did not."""
+        for buffer in self.others:
+            if buffer in self.moved and not buffer.has_changed():
+                raise NotExactError(
+                    f"{self.feature} can't repeat a pass that fills the buffer `{self.plan.name_of(buffer.now())}` "
+                    "only once: run one forward pass first"
                 )
 
     def rewind(self, index: int) -> None:
@@ -69,6 +89,27 @@ class Replay:
                 f"{self.feature} runs each micro-batch again, and got another result: draw random numbers from the "
                 "global generators (not a torch.Generator of your own), and keep no state between calls"
             )
+
+
+def judge_buffers(plan: Plan, buffers: Sequence[SavedBuffer], moments: Sequence[list[Tensor | None]]) -> None:
+    """Refuse buffers that differ between moments after a pass. A cache doesn't, or gets a new shape or type."""
+    changing = []
+    for buffer, first, *later in zip(buffers, *filter(None, moments), strict=True):
+        if any(_has_other_values(first, value) for value in later):
+            changing.append(buffer)
+    plan.buffers_to_restore += changing
+    for buffer in changing:
+        plan.inexact(
+            f"the forward pass updates the buffer `{plan.name_of(buffer.now())}`, once a micro-batch where the big "
+            "batch would do it once. If the loss reads it, this is not the big batch's gradient: put that layer in "
+            "eval mode, or update the buffer between windows"
+        )
+
+
+def _has_other_values(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None or (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return not identical(a, b.to(a.device))
 
 
 def nearly_equal(a: Tensor, b: Tensor) -> bool:

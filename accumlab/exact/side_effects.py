@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from accumlab._torch_private import BatchNorm, gradient_hooks, is_plain, is_power_iteration, norms
 from accumlab._training import Batch, LossFn, uses_batch_statistics
 from accumlab.exact.errors import BatchNormWarning
-from accumlab.exact.plan import Plan, SavedBuffer
-from accumlab.exact.replay import nearly_equal
+from accumlab.exact.plan import Plan, SavedBuffer, moves_in_each_pass
+from accumlab.exact.replay import judge_buffers, nearly_equal
 from accumlab.exact.separation import watched_loss
-from accumlab.exact.window import identical
 
 HOOK_FACTOR = -1024.0  # a hook that is linear gives this many times as much for this many times the gradient
 
@@ -28,19 +27,18 @@ class SideEffects:
         self.plan, self.passes = plan, passes
         self.passes_made = 0
         self.watched_pass = min(2, passes[plan.ranks.rank])  # the first shows whether the loss is compiled
-        self.buffers = [
+        buffers = [
             SavedBuffer(module, name, buffer)
-            for module, name, buffer in (plan.buffers if plan.is_split else ())
+            for module, name, buffer in plan.buffers
+            if plan.is_split or moves_in_each_pass(module, name)
             if not nn.parameter.is_lazy(buffer) and is_plain(buffer)
             if not isinstance(module, BatchNorm) or module.training
         ]
         self.layers = list(filter(uses_batch_statistics, plan.modules))
-        self.statistics = [buffer for buffer in self.buffers if isinstance(buffer.module, BatchNorm)]
-        self.vectors = [buffer for buffer in self.buffers if is_power_iteration(buffer.module, buffer.name)]
-        known = {*self.statistics, *self.vectors}
-        self.others = [buffer for buffer in self.buffers if buffer not in known]
+        self.statistics = [buffer for buffer in buffers if isinstance(buffer.module, BatchNorm)]
+        self.vectors = [buffer for buffer in buffers if is_power_iteration(buffer.module, buffer.name)]
+        self.others = [buffer for buffer in buffers if not moves_in_each_pass(buffer.module, buffer.name)]
         self.after_one_pass: list[Tensor | None] = []
-        # Other buffers may be caches, which the model believes to be filled.
         plan.buffers_to_restore += self.statistics + self.vectors
 
     def forward(self, loss_fn: LossFn, batch: Batch, counts: Iterable[float]) -> Any:
@@ -63,9 +61,9 @@ class SideEffects:
         if self.vectors:
             ranks.gather_at_end([vector.now() for vector in self.vectors if self.passes_made], self._share_vectors)
         if self.others and self.passes_made:
-            self._judge_buffers([self.after_one_pass, [buffer.now() for buffer in self.others]])
+            judge_buffers(self.plan, self.others, [self.after_one_pass, [buffer.now() for buffer in self.others]])
         if self.others and max(self.passes) == 1:  # the other ranks' passes stand for the later ones
-            ranks.gather_at_end(self.after_one_pass, self._judge_buffers)
+            ranks.gather_at_end(self.after_one_pass, partial(judge_buffers, self.plan, self.others))
         if self.plan.is_split:
             self._judge_batchnorm()
 
@@ -87,24 +85,6 @@ class SideEffects:
                 "exact_batchnorm=True, or use GroupNorm, or put the layer in eval mode (lesson 06)",
                 BatchNormWarning,
             )
-
-    def _judge_buffers(self, moments: Sequence[list[Tensor | None]]) -> None:
-        """Refuse a buffer that differs between moments after a pass. A cache doesn't, or gets a new shape or type."""
-        for buffer, first, *later in zip(self.others, *filter(None, moments), strict=True):
-            if any(_has_other_values(first, value) for value in later):
-                if self.plan.strict:
-                    buffer.restore()
-                self.plan.inexact(
-                    f"the forward pass updates the buffer `{self.plan.name_of(buffer.now())}`, once a micro-batch "
-                    "where the big batch would do it once. If the loss reads it, this is not the big batch's "
-                    "gradient: put that layer in eval mode, or update the buffer between windows"
-                )
-
-
-def _has_other_values(a: Tensor | None, b: Tensor | None) -> bool:
-    if a is None or b is None or (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    return not identical(a, b.to(a.device))
 
 
 @contextmanager

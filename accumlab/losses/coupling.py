@@ -45,6 +45,8 @@ class Link(NamedTuple):
 def is_plainly_separate(node: Node) -> bool:
     """Return whether this is cross-entropy on a layer's own output: the commonest loss, which needs no search."""
     while op_of(node) in ("NllLoss", "LogSoftmax", "View"):
+        if op_of(node) == "LogSoftmax" and _crosses_samples(node):
+            return False
         node = node.next_functions[0][0]
     return op_of(node) == "Addmm"
 

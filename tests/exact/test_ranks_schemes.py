@@ -347,14 +347,34 @@ def test_the_number_of_exchanges_and_that_none_waits_for_a_gpu(workers, form, sc
     assert workers.run(count) == [EXCHANGES[form, scheme]] * 2
 
 
+def one_micro_batch(scheme, ddp, device):
+    window = [samples(4, device=device)]
+    if scheme == "coupled":
+        return accumulate_coupled(ddp, lambda model, batch: (model(batch[0]), batch[1]), F.cross_entropy, window)
+    return accumulate(ddp, cross_entropy, window, labels, exact_batchnorm=scheme == "batchnorm")
+
+
+def test_with_one_micro_batch_a_rank_exact_batchnorm_refuses_a_cache_and_leaves_it_filled(workers):
+    def step(rank, device):
+        model, unfilled = mlp(nn.BatchNorm1d(6)).to(device), [True]
+        model.register_buffer("table", torch.zeros((), device=device))
+        model.register_forward_hook(lambda m, _, y: y * (m.table.fill_(unfilled.pop()) if unfilled else m.table))
+        with pytest.raises(NotExactError, match="fills the buffer `module.table` only once"):
+            one_micro_batch("batchnorm", DistributedDataParallel(model), device)
+        return model.table.item()
+
+    assert workers.run(step) == [1, 1]
+
+
+@pytest.mark.parametrize("scheme", ["plain", "batchnorm", "coupled"])
 @pytest.mark.parametrize("moves", [False, True])
-def test_with_one_micro_batch_a_rank_a_buffer_is_judged_across_the_ranks(workers, moves):
+def test_with_one_micro_batch_a_rank_a_buffer_is_judged_across_the_ranks(workers, moves, scheme):
     def step(rank, device):
         model = mlp().to(device)
         model.register_buffer("seen", torch.zeros(1, device=device))
         model.register_forward_pre_hook(lambda layer, _: setattr(layer, "seen", layer.seen * 0 + 1 + moves * rank))
         with pytest.raises(NotExactError, match="the buffer `module.seen`") if moves else nullcontext():
-            accumulate(DistributedDataParallel(model), cross_entropy, [samples(4, device=device)], labels)
+            one_micro_batch(scheme, DistributedDataParallel(model), device)
         return untouched(model), model.seen.item()
 
     assert workers.run(step) == [(moves, 1 - moves)] * 2

@@ -67,6 +67,7 @@ WRONG = {
     "ranked pairs": (lambda m, x, y: ranking(m(x)[:, 0], x[:, 0]), "compares every sample"),
     "the hardest half": (lambda m, x, y: each(m, x, y).topk(len(x) // 2).values.mean(), "along the batch"),
     "a softmax over the samples": (lambda m, x, y: (m(x)[:, 0].log_softmax(-1) * x[:, 0]).mean(), "along the batch"),
+    "a softmax along the wrong dimension": (lambda m, x, y: F.nll_loss(m(x).log_softmax(0), y), "along the batch"),
     "a risk set": (lambda m, x, y: m(x)[:, 0].logcumsumexp(0).mean(), "along the batch"),
     "the next row as negative": (lambda m, x, y: (m(x) * m(-x).roll(1, 0)).mean(), "along the batch"),
     "Dice for each class": (lambda m, x, y: dice_by_class(m(x).sigmoid(), x[:, :3].abs()), "along the batch"),
@@ -335,6 +336,39 @@ def test_a_forward_pass_that_changes_the_model_is_refused(change, words):
 @pytest.mark.parametrize("change", [fill_once, lambda layer: layer.gain.data.clamp_(max=2)])
 def test_a_cache_that_is_filled_once_and_a_change_that_changes_nothing_are_not(change):
     assert_exact(mlp(Changing(change)))
+
+
+def repeating(scheme, model, window):
+    if scheme == "coupled":
+        return accumulate_coupled(model, lambda model, batch: (model(batch[0]), batch[1]), F.cross_entropy, window)
+    return accumulate(model, cross_entropy, window, labels, exact_batchnorm=True)
+
+
+@pytest.mark.parametrize("scheme", ["coupled", "batchnorm"])
+@pytest.mark.parametrize("change", [fill_once, lambda layer: layer.calls.add_(1)], ids=["cache", "counter"])
+def test_a_scheme_that_repeats_passes_leaves_a_cache_filled_and_moves_a_counter_once(scheme, change):
+    model, batch = mlp(nn.BatchNorm1d(6).train(scheme == "batchnorm"), Changing(change)), samples(12)
+    reference, _ = big_batch(model, cross_entropy, batch)
+    if change is fill_once:
+        with pytest.raises(NotExactError, match="fills the buffer `2.table` only once: run one forward pass first"):
+            repeating(scheme, model, split(batch, 4))
+    repeating(scheme, model, split(batch, 4))
+    assert error(model, reference) < 1e-10
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_refusal_puts_back_every_buffer_that_keeps_changing():
+    model = mlp(Changing(lambda layer: (layer.calls.add_(1), layer.table.add_(1))))
+    with pytest.raises(NotExactError, match="the buffer"):
+        accumulate(model, cross_entropy, split(samples(8), 4), labels)
+    assert model[1].calls == 0 and not model[1].table.any()
+
+
+def test_a_window_of_one_micro_batch_that_fails_puts_the_running_statistics_back():
+    model = mlp(nn.BatchNorm1d(6))
+    with pytest.raises(ZeroDivisionError):
+        accumulate(model, lambda model, batch: cross_entropy(model, batch) + 1 / 0, [samples(8)], labels)
+    assert model[1].num_batches_tracked == 0 and not model[1].running_mean.any()
 
 
 def test_a_batchnorm_layer_that_is_never_run_is_no_obstacle():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from accumlab import _device
 from accumlab._state import preserved
 from accumlab._training import Scheme
+from accumlab.exact import NotExactError, accumulate
 from accumlab.experiments import schemes as bundled_schemes
 from accumlab.experiments import tasks
 from accumlab.experiments.bench import MEASURES, Bench, no_gradient
@@ -153,12 +155,20 @@ def _checked_sizes(batch_size: int, given: Any) -> list[int]:
 def _reference(bench: Bench, smallest: int) -> tuple[str, Tensor, float | None]:
     """Return the name, gradient and noise floor of the big batch, or of an exact scheme if that doesn't fit."""
     known = bundled_schemes.available(bench.task)
-    exact = next(name for name in ("gradient_cache", "exact_batchnorm", "accumulate") if name in known)
+    stand_in = next(name for name in ("gradient_cache", "exact_batchnorm", "accumulate") if name in known)
+    if stand_in != "gradient_cache":  # the bundled scheme accepts an inexact window, and a reference must not
+        known[stand_in] = partial(accumulate, exact_batchnorm=stand_in == "exact_batchnorm")
     halves = [smallest >> shift for shift in range(smallest.bit_length())]
-    candidates = [("big_batch", len(bench.samples))] + [(exact, size) for size in halves]
+    candidates = [("big_batch", len(bench.samples))] + [(stand_in, size) for size in halves]
 
     def attempt(name: str, size: int) -> tuple[str, Tensor, float | None]:
-        gradient, is_random = bench.gradient(known[name], size)
+        try:
+            gradient, is_random = bench.gradient(known[name], size)
+        except NotExactError as error:
+            raise ValueError(
+                f"the big batch doesn't fit in memory, and {name} can't stand in for it; pass a smaller batch_size. "
+                f"The reason is that {str(error).partition(': ')[0]}"
+            ) from error
         if not gradient.any():
             raise no_gradient()
         noise = None

@@ -226,3 +226,10 @@ def test_more_than_the_free_memory_is_a_row():
 
     rows = compare(toy(), [greedy, "accumulate"], batch_size=8, micro_batch_size=4, device="cpu", measure=[]).rows
     assert [row.out_of_memory for row in rows] == [True, False]
+
+
+def test_an_inexact_scheme_does_not_stand_in_for_a_big_batch_that_does_not_fit():
+    task = tasks.nuclei()
+    coupled = replace(task, loss_fn=lambda model, batch: model(batch[0]).square().mean().sqrt())
+    with pytest.raises(ValueError, match="can't stand in for it; pass a smaller batch_size.*a ratio, a root"):
+        compare(coupled, ["accumulate"], batch_size=32, micro_batch_size=4, limit=2e6)

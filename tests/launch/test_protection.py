@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import accumlab
+from accumlab.tools.launch import command as commands
 from accumlab.tools.launch import landlock
 from tests.launch import forked, saving
 from tests.launch.saving import contents
@@ -81,6 +82,31 @@ def test_the_commands(work, arguments):
     assert done.returncode == 0 and done.stdout.count("Kept from being written: `out") == 1, done.stdout + done.stderr
     assert contents(work, with_times=True) == before
     assert not [*(work.parent / "tmp").glob("accumlab*"), *(work.parent / "cache").iterdir()]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs sh")
+@pytest.mark.parametrize(
+    "output", ["| tee a", "| tee --append a", "| tee -i a 'b c' 2>&1", "| tee -a -- a >> 'b c'", "2>a | tee 'b c'|cat"]
+)
+def test_every_file_that_the_shell_or_tee_would_write_is_swapped_for_its_copy(work, output):
+    (work / "copies").mkdir()
+    for name in ("a", "b c"):
+        Path(name).write_text("a week")
+    subprocess.run(commands.with_output_files(f"echo '> x' {output}", "copies/{}".format), shell=True, check=True)
+    assert Path("a").read_text() == Path("b c").read_text() == "a week"
+    assert set(os.listdir("copies")) == ({"a", "b c"} if "b c" in output else {"a"})
+
+
+@pytest.mark.parametrize("output", ["> $UNSET/log", "> run-$(date).log", "| tee `date`", "> after_a_cd/log"])
+def test_an_output_that_only_the_shell_can_place_is_refused(work, output):
+    done = forked.accumlab_command(work, "check", "--steps", "1", f"{PYTHON} a.py {output}")
+    assert done.returncode == 2 and "can't protect the file" in done.stderr and "--allow-writes" in done.stderr
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs env")
+def test_a_program_behind_env_with_a_path_of_its_own_is_protected(work):
+    done = accumlab_command("check", "--steps", "1", "env", "PYTHONPATH=src", sys.executable, "-c", "open('log', 'w')")
+    assert "Kept from being written: `log`" in done.stdout and not os.listdir()
 
 
 @pytest.mark.parametrize("options", [[], ["--steps", "2", "--allow-writes"]])

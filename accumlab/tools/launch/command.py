@@ -16,7 +16,8 @@ from accumlab.tools.launch import notebook
 Command = str | list[str]
 _WORD = r"""(?:[^\s;&|<>()'"]|'[^']*'|"[^"]*")+"""
 _ASSIGNMENT = re.compile(rf"(?<![^\s;&(])(\w+)=({_WORD})")
-_OUTPUT_FILE = re.compile(rf"""'[^']*'|"[^"]*"|(>>|>|\btee\s+(?:-a\s+)?)\s*({_WORD})""")
+# Text in quotes, which is passed over; or `>` with its file; or `tee` with its options and files, up to a `2>`.
+_OUTPUT = re.compile(rf"""'[^']*'|"[^"]*"|(>>?)(\s*{_WORD})|(\btee)((?:[ \t]+(?!\d>){_WORD})+)""")
 
 
 def parse(words: Sequence[str], is_module: bool = False) -> Command:
@@ -51,8 +52,8 @@ def variables_set_by(command: Command) -> dict[str, str]:
 
 def with_first_on_python_path(command: Command, folder: Path) -> Command:
     """Put `folder` first in any PYTHONPATH that the command sets, or the program would run without the tool."""
-    if not isinstance(command, str):
-        return command
+    if not isinstance(command, str):  # as in `env PYTHONPATH=src python train.py`
+        return [re.sub("^PYTHONPATH=", lambda found: f"{found[0]}{folder}{os.pathsep}", word) for word in command]
     if sys.platform == "win32":  # `set PYTHONPATH=src && ...`, in which quotes would become part of the value
         return re.sub(r'(?i)\bset\s+"?PYTHONPATH=', lambda found: f"{found[0]}{folder};", command)
     return re.sub(r"(?<![^\s;&(])PYTHONPATH=", lambda found: found[0] + shlex.quote(f"{folder}{os.pathsep}"), command)
@@ -61,13 +62,22 @@ def with_first_on_python_path(command: Command, folder: Path) -> Command:
 def with_output_files(command: Command, redirect: Callable[[str], str]) -> Command:
     """Give the files after `>` and `tee` the paths that `redirect` returns. The shell opens those, and not Python."""
 
-    def replace(found: re.Match[str]) -> str:
-        path = os.path.expanduser(os.path.expandvars(_unquote(found[2] or "$")))
-        if "$" in path or not os.path.isdir(os.path.dirname(path) or os.curdir):
-            return found[0]
-        return found[1] + _join([redirect(path)])
+    def copy_of(word: re.Match[str]) -> str:
+        path = os.path.expanduser(os.path.expandvars(_unquote(word[0])))
+        if path.startswith("-"):
+            return word[0]
+        if re.search(r"[$`]", path) or not os.path.isdir(os.path.dirname(path) or os.curdir):
+            raise ValueError(
+                f"can't protect the file {word[0]}, because only the shell knows where it is; leave that output out "
+                "of the command, or pass --allow-writes"
+            )
+        return _join([redirect(path)])
 
-    return _OUTPUT_FILE.sub(replace, command) if isinstance(command, str) else command
+    def replace(found: re.Match[str]) -> str:
+        operator, words = found[1] or found[3], found[2] or found[4]
+        return operator + re.sub(_WORD, copy_of, words) if operator else found[0]
+
+    return _OUTPUT.sub(replace, command) if isinstance(command, str) else command
 
 
 def _program(name: str) -> list[str]:

@@ -99,10 +99,13 @@ class Redirection:
         real(source, self.translate(dst, "x", dir_fd=kwargs.get("dst_dir_fd")), **kwargs)
 
     def connect(self, real: Function, /, database: Any, *args: Any, **kwargs: Any) -> Any:
-        if os.fsdecode(database).startswith("file:") and "memory" not in os.fsdecode(database):
-            path, mark, query = os.fsdecode(database).removeprefix("file:").partition("?")
+        name = os.fsdecode(database)
+        path, mark, query = name.removeprefix("file:").partition("?")
+        if path == ":memory:" or "mode=memory" in query:
+            return real(database, *args, **kwargs)
+        if name.startswith("file:"):
             database = f"file:{self.translate(path, 'r' if 'mode=ro' in query else '+')}{mark}{query}"
-        elif not os.fsdecode(database).startswith(("file:", ":memory:")):
+        else:
             database = self.translate(database, "+")
         return real(database, *args, **kwargs)
 

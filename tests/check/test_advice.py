@@ -287,6 +287,17 @@ def test_the_fixes_for_ranks():
         gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
         return gradient, report.verdict, [(finding.kind, finding.fix) for finding in report.findings]
 
+    def by_hand_and_never_synced(rank, _, model):
+        torch.manual_seed(rank)
+        with accumlab.watch() as report:
+            for _ in range(4):
+                F.cross_entropy(model(torch.randn(4, 5).double()), torch.randint(3, [4])).backward()
+                with torch.no_grad():
+                    for parameter in model.parameters():
+                        parameter -= 0.1 * parameter.grad
+                model.zero_grad()
+        return report.verdict, "where the ranks can't be compared" in str(report)
+
     original, batch = mlp(), samples(16)
     cross_entropy(reference := copy.deepcopy(original), batch).backward()
     said = {
@@ -298,5 +309,6 @@ def test_the_fixes_for_ranks():
         for way, (kind, words) in said.items():
             gradient, _, ((found, fix),) = workers.run(on_a_rank, original, batch, way)[0]
             assert found == kind and words in fix and distance(gradient, flat_grad(reference)) > 0.01
+        assert workers.run(by_hand_and_never_synced, original) == [("partly judged", True)] * 2
         for gradient, verdict, _ in workers.run(on_a_rank, original, batch, "fixed"):
             assert verdict == "clean" and distance(gradient, flat_grad(reference)) < 1e-12

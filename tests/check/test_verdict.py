@@ -153,3 +153,15 @@ def test_the_first_line_says_what_was_not_judged_why_and_how_to_measure_it():
     first = str(train(lambda model, batch: model(batch[0]).max())).splitlines()[0]
     assert first.startswith("Partly judged: could not judge the scaling of the loss at test_verdict.py:")
     assert "no mean or sum can be seen" in first and "accumlab.verify()" in first
+
+
+@pytest.mark.parametrize("ignore", [[], ["stale-grad"]])
+def test_ignoring_a_mistake_does_not_make_the_windows_that_it_hides_clean(ignore):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with accumlab.watch(ignore=ignore) as report:
+        for _ in range(4):
+            for _ in range(4):
+                cross_entropy(model, samples(6)).backward()  # not divided
+            optimizer.step()
+    assert (report.verdict, len(report.not_judged)) == (("partly judged", 1) if ignore else ("findings", 0))

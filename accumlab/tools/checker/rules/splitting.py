@@ -106,6 +106,8 @@ def unsynced_grad(log: Log) -> Iterator[Finding | NotChecked]:
         yield _not_checked(f"not all {log.world_size} ranks were watched to the same point")
         return
     steps = [step for step in log.events(Step) if step.fingerprint]
+    if by_hand := next((step for step in log.events(Step) if step.optimizer is None), None):
+        yield _not_checked(f"the weights are updated by hand at {by_hand.place}, where the ranks can't be compared")
     shared = [step for step in steps if all(step.number in rank for rank in log.ranks)]
     if len(shared) < max(map(len, log.ranks)):
         yield _not_checked("the ranks took different numbers of steps")

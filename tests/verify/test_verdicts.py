@@ -63,6 +63,18 @@ def test_another_clip_is_a_difference():
     assert "before clipping" in only(verify(**clip(0.01), candidate=clip(0.04)), "gradient").message
 
 
+@pytest.mark.parametrize(("divisor", "verdict"), [(4, "same"), (2, "different")])
+def test_a_gradient_that_is_divided_between_measuring_its_norm_and_clipping_it(divisor, verdict):
+    def clip(model, divisor=1):
+        nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
+        for parameter in model.parameters():
+            parameter.grad /= divisor
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+    candidate = {"factor": 4, "before_step": partial(clip, divisor=divisor)}
+    assert verify(before_step=clip, candidate=candidate).verdict == verdict
+
+
 def clip_by_hand(model, divisor=1):
     with torch.no_grad():
         for parameter in model.parameters():
@@ -445,6 +457,24 @@ def test_a_gradient_that_is_only_rounding_is_not_a_difference():
         result = accumlab.verify(partial(distil, 12, kind), partial(distil, 1, kind))
         assert result.verdict != "different", result
     assert only(verify(factor=1e-9, candidate={"factor": 4e-9}), "gradient").ratio == pytest.approx(4)
+
+
+def test_other_weights_after_a_step_whose_gradient_is_only_rounding_are_not_the_same():
+    def moving_by(shift):
+        is_later, shifts = iter([False, True]), iter([0, shift])
+
+        def before_step(model):
+            for parameter in model.parameters() if next(is_later) else ():
+                parameter.grad.copy_(1e-12 * (parameter.detach() + shift).sin())
+
+        def optimizer(model):
+            made = torch.optim.SGD(model.parameters(), 0.1)
+            made.register_step_post_hook(lambda *_: model[0].weight.data.add_(next(shifts)))
+            return made
+
+        return {"before_step": before_step, "optimizer": optimizer}
+
+    only(verify(steps=2, **moving_by(0), candidate=moving_by(1)), "weights")
 
 
 def test_runs_that_split_alike_are_told_so():

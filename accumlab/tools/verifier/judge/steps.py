@@ -89,10 +89,11 @@ class StepByStep:
                 f"begins, but the weights and the optimizer's state then agree. `{name}` seems to divide inside its "
                 "own `step`, where verify can't see; divide before the step to be sure"
             )
-        if has_a_gradient and not gradients.is_only_rounding(pairs, distance):
+        is_judged = has_a_gradient and not gradients.is_only_rounding(pairs, distance)
+        if is_judged:
             self._judge_gradient(number, samples, measurement, moved)
         add(*moved, _compare_dropout(number, theirs, ours))
-        if not (measurement.differs or rates_differ or self._borderline):  # any of those would explain other weights
+        if not (is_judged and measurement.differs or rates_differ or self._borderline):  # each explains other weights
             add(weights_differ)
         if rates_differ or weights_differ:
             raise _Stop(self._borderline)

@@ -40,8 +40,9 @@ class GradientHistory:
 
     def clip_begins(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
-            if id(parameter) not in self._clips:
-                self._clips[id(parameter)] = _Clip(gradient_sketch(parameter))
+            # The gradient may have been rescaled since an earlier call, which perhaps only measured its norm.
+            before, limit = self.unclipped(parameter, gradient_sketch(parameter))
+            self._clips[id(parameter)] = _Clip(before, limit=limit)
 
     def clip_ends(self, parameters: Sequence[Tensor], by: str, limit: float) -> None:
         for parameter in parameters:

@@ -226,7 +226,8 @@ class RunRecorder:
         """Check the disk at step 1, and decide at step 2 how many steps to take."""
         trace, number, mailbox = self.trace, len(self.trace.steps), self._mailbox
         self.epochs.step_begins(number)
-        gradient_bytes = 4 * sum(parameter.numel() for parameter in self._in_optimizers() if parameter.requires_grad)
+        trained = [parameter for parameter in self._in_optimizers() if parameter.requires_grad]
+        gradient_bytes = sum(parameter.numel() * max(4, parameter.itemsize) for parameter in trained)
         if number == 1:
             if self._posts_for_all:
                 size = gradient_bytes * (self._settings.steps or FIRST_STEPS + 2)

@@ -155,13 +155,15 @@ def test_the_first_line_says_what_was_not_judged_why_and_how_to_measure_it():
     assert "no mean or sum can be seen" in first and "accumlab.verify()" in first
 
 
-@pytest.mark.parametrize("ignore", [[], ["stale-grad"]])
-def test_ignoring_a_mistake_does_not_make_the_windows_that_it_hides_clean(ignore):
+@pytest.mark.parametrize(("kind", "verdict"), [("stale-grad", "findings"), ("lost-grad", "partly judged")])
+def test_ignoring_a_mistake_uncovers_the_one_behind_it(kind, verdict):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with accumlab.watch(ignore=ignore) as report:
+    with accumlab.watch(ignore=[kind]) as report:
         for _ in range(4):
             for _ in range(4):
-                cross_entropy(model, samples(6)).backward()  # not divided
+                if kind == "lost-grad":
+                    optimizer.zero_grad()
+                (cross_entropy(model, samples(6)) / 3).backward()
             optimizer.step()
-    assert (report.verdict, len(report.not_judged)) == (("partly judged", 1) if ignore else ("findings", 0))
+    assert report.verdict == verdict and "misscaled-loss" in repr(report)

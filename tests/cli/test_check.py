@@ -101,6 +101,13 @@ def test_a_module_with_relative_imports_a_coding_line_and_ignore(tmp_path):
     assert done.returncode == 0 and "['--lr', '1'] 233 __main__" in done.stdout and "3 backward calls" in done.stdout
 
 
+def test_ignore_hides_no_other_mistake(tmp_path):
+    undivided = STALE.replace("    model(", "    for _ in range(4): model(")
+    (tmp_path / "a.py").write_text(SETUP + undivided)
+    done = check_in_a_fork(tmp_path, "--ignore", "stale-grad", "--json", "out.json", "a.py")
+    assert done.returncode == 1 and findings(tmp_path / "out.json") == [("misscaled-loss", 5)]
+
+
 def test_a_notebook_gets_cell_and_line(tmp_path):
     cells = [
         new_markdown_cell("# Title"),

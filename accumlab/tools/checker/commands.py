@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from accumlab.tools.checker.findings import NotChecked
+from accumlab.tools.checker.findings import NotChecked, require_kinds
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.report import Report
 from accumlab.tools.checker.rules import RuleResults, judge
@@ -45,7 +45,8 @@ def check_command(
     command: Command, steps: int | None, ignore: Iterable[str], allow_writes: bool, is_a_rank: bool
 ) -> Checked:
     """`is_a_rank` says that a launcher such as torchrun has started accumlab once for each rank."""
-    report, tool = Report(Log(), ignore, "command"), partial(watching, steps=steps, is_a_rank=is_a_rank)
+    kinds = require_kinds(ignore)
+    report, tool = Report(Log(), kinds, "command"), partial(watching, steps=steps, is_a_rank=is_a_rank, ignore=kinds)
     return fill_in(report, program.run(command, tool, is_cut_short=bool(steps), allow_writes=allow_writes))
 
 
@@ -81,11 +82,13 @@ def _join(judgements: list[RuleResults]) -> RuleResults:
 
 
 @contextmanager
-def watching(mailbox: Mailbox, steps: int | None = None, is_a_rank: bool = False) -> Iterator[None]:
+def watching(
+    mailbox: Mailbox, steps: int | None = None, is_a_rank: bool = False, ignore: Iterable[str] = ()
+) -> Iterator[None]:
     """Watch one process of the program. It reports None as it begins to train, and an `Outcome` at its end."""
     from accumlab.tools.compiling import uncompiled  # loads torch, which the launcher has no use for
 
-    process = _Process(mailbox, steps, is_a_rank)
+    process = _Process(Watch(ignore), mailbox, steps, is_a_rank)
     with (
         process.watch.running(),
         uncompiled() if steps else nullcontext(),  # a short run needs no speed, and a compiled graph can't be read
@@ -97,8 +100,8 @@ def watching(mailbox: Mailbox, steps: int | None = None, is_a_rank: bool = False
 
 
 class _Process:
-    def __init__(self, mailbox: Mailbox, steps: int | None, is_a_rank: bool) -> None:
-        self.watch = Watch()
+    def __init__(self, watch: Watch, mailbox: Mailbox, steps: int | None, is_a_rank: bool) -> None:
+        self.watch = watch
         self._mailbox, self._steps, self._is_a_rank = mailbox, steps, is_a_rank
         self._trainer = 0  # this process's id once it has trained. A fork of it has not
 

@@ -64,7 +64,6 @@ class NotChecked:
     what: str
     why: str
     kinds: tuple[str, ...] = ()  # the mistakes that it may hide. Ignoring all of them waives it, if there are any
-    is_behind_a_finding: bool = False  # so it is worth saying only if that finding is ignored
 
     def __str__(self) -> str:
         return f"{self.what}: {self.why}"

@@ -1,5 +1,6 @@
 """What the checker's probes add to the log of a loop. It holds no tensors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,8 +52,9 @@ class Crash(Event):
 class Log(LoopLog):
     """All that the rules may read."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignored: Iterable[str] = ()) -> None:
         super().__init__()
+        self.ignored = frozenset(ignored)  # the kinds of finding that the user has waived
         self.moving_average: tuple[str, Event] | None = None  # an average of the weights that moves inside a window
         self.moving_buffer: str | None = None  # one that a forward pass changes in the middle of a window
         self.holders: dict[str, Holder] = {}

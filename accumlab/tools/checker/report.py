@@ -71,8 +71,7 @@ class Report(BaseReport):
 
     @property
     def _not_waived(self) -> list[NotChecked]:
-        items = [item for item in self.judgement.not_checked if not (item.is_behind_a_finding and self.findings)]
-        return [item for item in items if not item.kinds or set(item.kinds) - self._ignore]
+        return [item for item in self.judgement.not_checked if not item.kinds or set(item.kinds) - self._ignore]
 
     def _headline(self) -> str:
         """Return the verdict as a sentence, followed by what the checker saw."""

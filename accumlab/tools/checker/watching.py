@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from accumlab._patching import after_import
+from accumlab.tools.checker.findings import require_kinds
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.report import Report, Way
 from accumlab.tools.checker.rules import judge
@@ -39,8 +40,8 @@ class Watch:
     """What `watch` does, with the handles that running a whole script needs."""
 
     def __init__(self, ignore: Iterable[str] = (), way: Way = "watch") -> None:
-        self.log = Log()
-        self.report = Report(self.log, ignore, way)
+        self.log = Log(require_kinds(ignore))
+        self.report = Report(self.log, self.log.ignored, way)
         self._recorder: Recorder | None = None
         self.is_concluded = False
 

@@ -42,7 +42,6 @@ RULES: list[Callable[[Log], Iterable[Finding | NotChecked]]] = [
     ordering.scheduler_per_microbatch,
     ordering.average_per_microbatch,
     coverage.unreadable_steps,
-    coverage.steps_at_fault,
     coverage.unexplained_calls,
 ]
 

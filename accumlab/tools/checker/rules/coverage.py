@@ -6,14 +6,7 @@ from accumlab._text import plural
 from accumlab.losses.terms import Reduction
 from accumlab.tools.checker.findings import NotChecked
 from accumlab.tools.checker.log import Log
-from accumlab.tools.checker.rules.windows import (
-    close,
-    groups_of,
-    histories,
-    signature_of,
-    weights_moved_in,
-    windows_by_site,
-)
+from accumlab.tools.checker.rules.windows import close, groups_of, histories, signature_of, weights_moved_in
 from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step, grouped
 
 
@@ -38,17 +31,6 @@ def unreadable_steps(log: Log) -> Iterator[NotChecked]:
         if why := _why_unreadable(step):
             kinds = ("misscaled-loss", "uneven-weighting") if step.calls else ("lost-grad",)
             yield NotChecked(f"the steps at {step.place}", why, kinds)
-
-
-def steps_at_fault(log: Log) -> Iterator[NotChecked]:
-    """List the windows that were left out for another mistake. That matters if the user ignores its finding."""
-    judged = {window.step for windows in windows_by_site(log).values() for window in windows}
-    kinds = ("misscaled-loss", "uneven-weighting", "batchnorm-split", "coupled-split")
-    for step in log.events(Step):
-        is_split = any(len(group) * log.world_size > 1 for group in groups_of(step))
-        if is_split and step not in judged and not _why_unreadable(step):
-            why = "their gradient is stale, counted twice or partly lost, which hides other mistakes"
-            yield NotChecked(f"the steps at {step.place}", why, kinds, is_behind_a_finding=True)
 
 
 def _why_unreadable(step: Step) -> str:

@@ -134,13 +134,17 @@ def close(a: float, b: float, tolerance: float = WEIGHT_TOLERANCE) -> bool:
 def windows_by_site(log: Log) -> dict[Site, list[Window]]:
     """Return the windows at each place in the code.
 
-    Steps that another rule has found at fault are left out, so that one cause gives one finding.
+    Steps that another rule has found at fault are left out, so that one cause gives one finding. If the user
+    ignores that finding, they are judged like any other.
     """
     found = defaultdict(list)
-    spoilt = {site for site, history in histories(log).items() if history.cleared_inside}
+    cleared = {site for site, history in histories(log).items() if history.cleared_inside}
+    spoilt = set() if "lost-grad" in log.ignored else cleared
     stale = stale_steps(log)
     for step in log.events(Step):
-        is_faulty = repeats(step) or step.optimizer in stale or step.partly_cleared
+        is_stale = step.optimizer in stale
+        faults = {"double-counted": repeats(step), "stale-grad": is_stale, "lost-grad": step.partly_cleared}
+        is_faulty = any(found for kind, found in faults.items() if kind not in log.ignored)
         if is_faulty or not step.complete or weights_moved_in(step):
             continue
         groups = groups_of(step)

@@ -90,7 +90,7 @@ def in_a_database(number):
     with closing(sqlite3.connect("out/runs.db")) as database, database:
         database.execute("create table if not exists runs (number)")
         database.execute("insert into runs values (?)", [number])
-    with closing(sqlite3.connect("file:out/memory.db?mode=rwc", uri=True)) as database, database:
+    with closing(sqlite3.connect("file:out/replay%20memory.db?mode=rwc", uri=True)) as database, database:
         database.execute("create table if not exists runs (number)")
         database.execute("insert into runs values (?)", [number])
     with closing(sqlite3.connect("file:out/runs.db?mode=ro", uri=True)) as database:

@@ -86,7 +86,17 @@ def test_the_commands(work, arguments):
 
 @pytest.mark.skipif(os.name == "nt", reason="needs sh")
 @pytest.mark.parametrize(
-    "output", ["| tee a", "| tee --append a", "| tee -i a 'b c' 2>&1", "| tee -a -- a >> 'b c'", "2>a | tee 'b c'|cat"]
+    "output",
+    [
+        "| tee --append a",
+        "| tee -i a 'b c' 2>&1",
+        "| tee -a -- a >> 'b c'",
+        "2>a | tee 'b c'|cat",
+        ">| a",
+        "| tee >'b c' a",
+        "| tee a \\\n | cat # tee 'x'",
+        "--tee 3 train.py > a",
+    ],
 )
 def test_every_file_that_the_shell_or_tee_would_write_is_swapped_for_its_copy(work, output):
     (work / "copies").mkdir()
@@ -97,7 +107,9 @@ def test_every_file_that_the_shell_or_tee_would_write_is_swapped_for_its_copy(wo
     assert set(os.listdir("copies")) == ({"a", "b c"} if "b c" in output else {"a"})
 
 
-@pytest.mark.parametrize("output", ["> $UNSET/log", "> run-$(date).log", "| tee `date`", "> after_a_cd/log"])
+@pytest.mark.parametrize(
+    "output", ["> $UNSET/log", "> run-$(date).log", "| tee `date`", "> after_a_cd/log", "| tee >(cat) log"]
+)
 def test_an_output_that_only_the_shell_can_place_is_refused(work, output):
     done = forked.accumlab_command(work, "check", "--steps", "1", f"{PYTHON} a.py {output}")
     assert done.returncode == 2 and "can't protect the file" in done.stderr and "--allow-writes" in done.stderr

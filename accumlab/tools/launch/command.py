@@ -16,8 +16,9 @@ from accumlab.tools.launch import notebook
 Command = str | list[str]
 _WORD = r"""(?:[^\s;&|<>()'"]|'[^']*'|"[^"]*")+"""
 _ASSIGNMENT = re.compile(rf"(?<![^\s;&(])(\w+)=({_WORD})")
-# Text in quotes, which is passed over; or `>` with its file; or `tee` with its options and files, up to a `2>`.
-_OUTPUT = re.compile(rf"""'[^']*'|"[^"]*"|(>>?)(\s*{_WORD})|(\btee)((?:[ \t]+(?!\d>){_WORD})+)""")
+_PYTHONPATH = re.compile(r"(?<![^\s;&(])PYTHONPATH=")
+# A continued line, a comment, a descriptor's copy such as `2>&1`, an output, another operator, or a word.
+_TOKEN = re.compile(rf"\\\n|(?<!\S)#.*|\d?>&[\d-]|(?P<output>\d?>[>|&]?)|(?P<operator>[|;&<()\n])|(?P<word>{_WORD})")
 
 
 def parse(words: Sequence[str], is_module: bool = False) -> Command:
@@ -46,38 +47,39 @@ def for_the_shell(text: str) -> str:
 
 
 def variables_set_by(command: Command) -> dict[str, str]:
-    found = _ASSIGNMENT.findall(command) if isinstance(command, str) else []
+    found = _ASSIGNMENT.findall(command if isinstance(command, str) else _join(command))
     return {name: os.path.expandvars(_unquote(value)) for name, value in found}
 
 
 def with_first_on_python_path(command: Command, folder: Path) -> Command:
     """Put `folder` first in any PYTHONPATH that the command sets, or the program would run without the tool."""
     if not isinstance(command, str):  # as in `env PYTHONPATH=src python train.py`
-        return [re.sub("^PYTHONPATH=", lambda found: f"{found[0]}{folder}{os.pathsep}", word) for word in command]
+        return [_PYTHONPATH.sub(lambda found: f"{found[0]}{folder}{os.pathsep}", word) for word in command]
     if sys.platform == "win32":  # `set PYTHONPATH=src && ...`, in which quotes would become part of the value
         return re.sub(r'(?i)\bset\s+"?PYTHONPATH=', lambda found: f"{found[0]}{folder};", command)
-    return re.sub(r"(?<![^\s;&(])PYTHONPATH=", lambda found: found[0] + shlex.quote(f"{folder}{os.pathsep}"), command)
+    return _PYTHONPATH.sub(lambda found: found[0] + shlex.quote(f"{folder}{os.pathsep}"), command)
 
 
 def with_output_files(command: Command, redirect: Callable[[str], str]) -> Command:
     """Give the files after `>` and `tee` the paths that `redirect` returns. The shell opens those, and not Python."""
+    is_in_tee = is_after_output = False
 
-    def copy_of(word: re.Match[str]) -> str:
-        path = os.path.expanduser(os.path.expandvars(_unquote(word[0])))
-        if path.startswith("-"):
-            return word[0]
-        if re.search(r"[$`]", path) or not os.path.isdir(os.path.dirname(path) or os.curdir):
+    def replace(token: re.Match[str]) -> str:
+        nonlocal is_in_tee, is_after_output
+        word = _unquote(token["word"] or "")
+        is_a_file = word and (is_after_output or is_in_tee and not word.startswith("-"))
+        path = os.path.expanduser(os.path.expandvars(word))
+        is_unknown = re.search(r"[$`]", path) or not os.path.isdir(os.path.dirname(path) or os.curdir)
+        if is_a_file and is_unknown or is_in_tee and token[0] == "(":
             raise ValueError(
-                f"can't protect the file {word[0]}, because only the shell knows where it is; leave that output out "
-                "of the command, or pass --allow-writes"
+                f"can't protect the file at `{token[0]}`, because only the shell knows where it is; leave that output "
+                "out of the command, or pass --allow-writes"
             )
-        return _join([redirect(path)])
+        is_in_tee = not token["operator"] and (is_in_tee or os.path.basename(word) == "tee")
+        is_after_output = bool(token["output"])
+        return _join([redirect(path)]) if is_a_file else token[0]
 
-    def replace(found: re.Match[str]) -> str:
-        operator, words = found[1] or found[3], found[2] or found[4]
-        return operator + re.sub(_WORD, copy_of, words) if operator else found[0]
-
-    return _OUTPUT.sub(replace, command) if isinstance(command, str) else command
+    return _TOKEN.sub(replace, command) if isinstance(command, str) else command
 
 
 def _program(name: str) -> list[str]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
 from accumlab._patching import after_import, replaced
 from accumlab.tools.launch.overlay import Overlay, is_a_device, is_within
@@ -104,7 +105,8 @@ class Redirection:
         if path == ":memory:" or "mode=memory" in query:
             return real(database, *args, **kwargs)
         if name.startswith("file:"):
-            database = f"file:{self.translate(path, 'r' if 'mode=ro' in query else '+')}{mark}{query}"
+            copy = self.translate(unquote(path), "r" if "mode=ro" in query else "+")
+            database = f"file:{quote(copy, safe='/:')}{mark}{query}"
         else:
             database = self.translate(database, "+")
         return real(database, *args, **kwargs)

@@ -75,6 +75,22 @@ def test_a_gradient_that_is_divided_between_measuring_its_norm_and_clipping_it(d
     assert verify(before_step=clip, candidate=candidate).verdict == verdict
 
 
+def test_a_clipped_gradient_that_is_set_by_hand_is_compared_at_every_step():
+    def train_by_hand(weight_at_step_2):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, batch in enumerate(shuffled(BATCH), 1):
+            loss = class_loss(model, *batch) * (weight_at_step_2 if step == 2 else 1)
+            gradients = torch.autograd.grad(loss, list(model.parameters()))
+            for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+                parameter.grad = gradient
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+
+    result = accumlab.verify(partial(train_by_hand, 1), partial(train_by_hand, -1), steps=3)
+    assert only(result, "gradient").cosine == pytest.approx(-1)
+
+
 def clip_by_hand(model, divisor=1):
     with torch.no_grad():
         for parameter in model.parameters():

@@ -40,7 +40,7 @@ class GradientHistory:
 
     def clip_begins(self, parameters: Sequence[Tensor]) -> None:
         for parameter in parameters:
-            # The gradient may have been rescaled since an earlier call, which perhaps only measured its norm.
+            # The gradient may have been rescaled since an earlier call.
             before, limit = self.unclipped(parameter, gradient_sketch(parameter))
             self._clips[id(parameter)] = _Clip(before, limit=limit)
 
@@ -60,10 +60,15 @@ class GradientHistory:
         Any scaling after the clip, by a GradScaler or by hand, is applied to both: clipping to 4 and then dividing
         by 4 is clipping to 1.
         """
-        if (clip := self._clips.get(id(parameter))) is None:
+        clip = self._clips.get(id(parameter))
+        if clip is None or clip.limit is None:  # without a limit, the call only measured the norm
             return applied, None
         factor = norm(applied) / clip.norm_after if 0 < clip.norm_after < np.inf else 1.0
-        return clip.before * factor, clip.limit and (clip.limit[0], clip.limit[1] * factor)
+        return clip.before * factor, (clip.limit[0], clip.limit[1] * factor)
+
+    def stepped(self, parameter: Tensor) -> None:
+        """Forget a clip that a step has used. A loop that sets `.grad` itself has no backward call to do that."""
+        self._clips.pop(id(parameter), None)
 
     def note_read(self, parameter: Tensor) -> None:
         """Note the gradient's length as the program's own code reads it, perhaps to clip it by hand."""

@@ -199,6 +199,7 @@ class RunRecorder:
                 clip=clip,
                 own_optimizer=type(optimizer).__name__ if has_its_own_step(optimizer) else "",
             )
+            self._gradients.stepped(parameter)
             self._update.append((parameter, record))
             step.parameters.append(record)
         self._turn += 1

@@ -28,6 +28,8 @@ def run(plan: Plan, encode: Encode, joint_loss: JointLoss) -> Tensor:
             cache.fill()
             columns = cache.columns()
             plan.ranks.gather_parameters()
+            # joint_loss may change a buffer of its own, such as a queue of negatives.
+            plan.buffers_to_restore += [buffer for buffer in replay.others if buffer not in replay.moved]
             loss = scalar(joint_loss(*columns), "joint_loss")
             del columns
             after = RandomState(replay.devices)
@@ -40,6 +42,7 @@ def run(plan: Plan, encode: Encode, joint_loss: JointLoss) -> Tensor:
                 cache.pass_on(index, cache.encode_again(index))
             last_backward = partial(cache.pass_on, 0, cache.encode_again(0))
             plan.ranks.synchronise(last_backward, may_overlap=not plan.has_nested_backward)
+            replay.end()
             after.restore()
         plan.ranks.finish(None)
     return loss.detach()

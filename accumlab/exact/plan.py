@@ -81,7 +81,8 @@ class SavedBuffer:
         return not identical(self.now(), self.start)
 
     def restore(self) -> None:
-        self.tensor.detach().copy_(self.start)
+        if not identical(self.tensor, self.start):  # an expanded tensor can't be written to
+            self.tensor.detach().copy_(self.start)
         if self.now() is not self.tensor:
             setattr(self.module, self.name, self.tensor)
 

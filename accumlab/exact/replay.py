@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +32,7 @@ class Replay:
         self.snapshots: dict[int, BatchSnapshot] = {}  # of the micro-batches that a pass changes in place
         self.buffers = [SavedBuffer(*found) for found in plan.buffers]
         self.moved: dict[SavedBuffer, Tensor] = {}  # what one forward pass makes of the buffers that it changes
+        self._filled: dict[SavedBuffer, SavedBuffer] = {}  # what the latest pass to change a buffer left in it
         self.others = [buffer for buffer in self.buffers if not moves_in_each_pass(buffer.module, buffer.name)]
         plan.buffers_to_restore += [buffer for buffer in self.buffers if moves_in_each_pass(buffer.module, buffer.name)]
 
@@ -49,9 +49,9 @@ class Replay:
         for buffer in filter(SavedBuffer.has_changed, self.others):
             # A cache has to stay filled if the window fails. It isn't one if it takes other values a second time.
             is_no_cache = buffer in self.moved and _has_other_values(buffer.now(), buffer.start)
-            filled = SavedBuffer(buffer.module, buffer.name, buffer.now())
-            self.plan.buffers_to_restore.append(buffer if is_no_cache else filled)
-        self.require_no_cache()
+            self._filled[buffer] = SavedBuffer(buffer.module, buffer.name, buffer.now())
+            self.plan.buffers_to_restore.append(buffer if is_no_cache else self._filled[buffer])
+        self._require_no_cache()
         for buffer in self.buffers:
             is_alike = identical(buffer.now(), self.moved.get(buffer, buffer.start))
             if not is_alike and buffer not in self.moved:
@@ -64,16 +64,30 @@ class Replay:
                 )
         if index == 0 and self.others:  # with one micro-batch a rank, only the other ranks can show that
             values = [self.moved.get(buffer) for buffer in self.others]
-            self.plan.ranks.gather_at_end(values, partial(judge_buffers, self.plan, self.others))
+            self.plan.ranks.gather_at_end(values, self._judge_across_ranks)
 
-    def require_no_cache(self) -> None:
-        """After a whole pass, refuse a buffer that an earlier pass changed and this one did not."""
-        for buffer in self.others:
-            if buffer in self.moved and not buffer.has_changed():
-                raise NotExactError(
-                    f"{self.feature} can't repeat a pass that fills the buffer `{self.plan.name_of(buffer.now())}` "
-                    "only once: run one forward pass first"
-                )
+    def _judge_across_ranks(self, by_rank: Sequence[list[Tensor | None]]) -> None:
+        moments: list[list[Tensor | None]] = []
+        for values in by_rank:
+            pairs = zip(self.others, values, strict=True)
+            moments.append([buffer.start if moved is None else moved for buffer, moved in pairs])
+        judge_buffers(self.plan, self.others, moments)
+
+    def _require_no_cache(self) -> list[SavedBuffer]:
+        """After a whole pass, refuse the buffers that an earlier pass changed and this one did not, or return them."""
+        emptied = [buffer for buffer in self._filled if not buffer.has_changed()]
+        for buffer in emptied:
+            self.plan.inexact(
+                f"{self.feature} can't repeat passes of which only some change the buffer "
+                f"`{self.plan.name_of(buffer.now())}`: run one forward pass first if it is a cache, and otherwise put "
+                "that layer in eval mode"
+            )
+        return emptied
+
+    def end(self) -> None:
+        """Call this after the last pass, so that no cache is left empty."""
+        for buffer in self._require_no_cache():
+            self._filled[buffer].restore()
 
     def rewind(self, index: int) -> None:
         """Put back what a micro-batch's first run started from."""

@@ -48,7 +48,7 @@ class CouplingCheck:
         if len(self._seen) == 2:
             return
         self._seen.append([])
-        if loss.grad_fn is None or is_plainly_separate(loss.grad_fn):
+        if loss.grad_fn is None or is_plainly_separate(loss.grad_fn, count):
             return
         if count == 1 and 1 in lengths_in(batch):  # within one sample, a loss may do as it likes
             self._seen.pop()

@@ -42,10 +42,10 @@ class Link(NamedTuple):
     shape: tuple[int, ...] = ()  # of a tensor whose rows it mixes. They may be samples, or time steps or the like
 
 
-def is_plainly_separate(node: Node) -> bool:
+def is_plainly_separate(node: Node, count: float) -> bool:
     """Return whether this is cross-entropy on a layer's own output: the commonest loss, which needs no search."""
     while op_of(node) in ("NllLoss", "LogSoftmax", "View"):
-        if op_of(node) == "LogSoftmax" and _crosses_samples(node):
+        if op_of(node) == "LogSoftmax" and count != 1 and _crosses_samples(node):
             return False
         node = node.next_functions[0][0]
     return op_of(node) == "Addmm"

@@ -359,7 +359,7 @@ def test_with_one_micro_batch_a_rank_exact_batchnorm_refuses_a_cache_and_leaves_
         model, unfilled = mlp(nn.BatchNorm1d(6)).to(device), [True]
         model.register_buffer("table", torch.zeros((), device=device))
         model.register_forward_hook(lambda m, _, y: y * (m.table.fill_(unfilled.pop()) if unfilled else m.table))
-        with pytest.raises(NotExactError, match="fills the buffer `module.table` only once"):
+        with pytest.raises(NotExactError, match="only some change the buffer `module.table`"):
             one_micro_batch("batchnorm", DistributedDataParallel(model), device)
         return model.table.item()
 
@@ -372,7 +372,9 @@ def test_with_one_micro_batch_a_rank_a_buffer_is_judged_across_the_ranks(workers
     def step(rank, device):
         model = mlp().to(device)
         model.register_buffer("seen", torch.zeros(1, device=device))
-        model.register_forward_pre_hook(lambda layer, _: setattr(layer, "seen", layer.seen * 0 + 1 + moves * rank))
+        model.register_forward_pre_hook(
+            lambda layer, _: setattr(layer, "seen", layer.seen * 0 + (rank if moves else 1))
+        )
         with pytest.raises(NotExactError, match="the buffer `module.seen`") if moves else nullcontext():
             one_micro_batch(scheme, DistributedDataParallel(model), device)
         return untouched(model), model.seen.item()

@@ -338,10 +338,10 @@ def test_a_cache_that_is_filled_once_and_a_change_that_changes_nothing_are_not(c
     assert_exact(mlp(Changing(change)))
 
 
-def repeating(scheme, model, window):
+def repeating(scheme, model, window, **options):
     if scheme == "coupled":
-        return accumulate_coupled(model, lambda model, batch: (model(batch[0]), batch[1]), F.cross_entropy, window)
-    return accumulate(model, cross_entropy, window, labels, exact_batchnorm=True)
+        return accumulate_coupled(model, lambda m, batch: (m(batch[0]), batch[1]), F.cross_entropy, window, **options)
+    return accumulate(model, cross_entropy, window, labels, exact_batchnorm=True, **options)
 
 
 @pytest.mark.parametrize("scheme", ["coupled", "batchnorm"])
@@ -350,11 +350,56 @@ def test_a_scheme_that_repeats_passes_leaves_a_cache_filled_and_moves_a_counter_
     model, batch = mlp(nn.BatchNorm1d(6).train(scheme == "batchnorm"), Changing(change)), samples(12)
     reference, _ = big_batch(model, cross_entropy, batch)
     if change is fill_once:
-        with pytest.raises(NotExactError, match="fills the buffer `2.table` only once: run one forward pass first"):
+        with pytest.raises(NotExactError, match="only some change the buffer `2.table`: run one forward pass first"):
             repeating(scheme, model, split(batch, 4))
     repeating(scheme, model, split(batch, 4))
     assert error(model, reference) < 1e-10
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+@pytest.mark.parametrize("scheme", ["coupled", "batchnorm"])
+@pytest.mark.parametrize("row", [0, 11])
+def test_a_running_maximum_is_accepted_without_strict_and_is_kept(scheme, row):
+    def observe(model, inputs):
+        model.largest = torch.maximum(model.largest, inputs[0].max())
+
+    model, batch = mlp(nn.BatchNorm1d(6).train(scheme == "batchnorm")), samples(12)
+    model.register_buffer("largest", torch.tensor(50.0).double())
+    model.register_forward_pre_hook(observe)
+    batch[0][row, 0] = 99
+    with pytest.warns(UserWarning, match="the buffer `largest`"):
+        repeating(scheme, model, split(batch, 4), strict=False)
+    assert model.largest == 99
+
+
+def test_a_cache_that_is_an_expanded_tensor_stays_filled():
+    def expand_once(layer):
+        if not layer.is_filled:
+            layer.table, layer.is_filled = torch.ones(1).double().expand(6), True
+
+    model = mlp(Changing(expand_once))
+    with pytest.raises(NotExactError, match="the buffer `1.table`"):
+        repeating("coupled", model, split(samples(8), 4))
+    assert model[1].table.all()
+
+
+def test_a_queue_that_joint_loss_has_added_to_is_put_back_if_the_window_fails():
+    def joint_loss(outputs):
+        model[1].table.add_(1)
+        raise torch.OutOfMemoryError
+
+    model = mlp(Changing(lambda layer: None))
+    with pytest.raises(torch.OutOfMemoryError):
+        accumulate_coupled(model, lambda model, batch: model(batch[0]), joint_loss, split(samples(8), 4))
+    assert not model[1].table.any()
+
+
+def test_samples_without_a_batch_dimension_are_not_warned_of():
+    model, batch = mlp(), samples(4)
+    reference, _ = big_batch(model, cross_entropy, batch)
+    with warnings.catch_warnings(action="error"):
+        accumulate(model, lambda m, b: F.cross_entropy(m(b[0]), b[1]), zip(*batch, strict=True), lambda _: 1)
+    assert error(model, reference) < 1e-12
 
 
 def test_a_refusal_puts_back_every_buffer_that_keeps_changing():

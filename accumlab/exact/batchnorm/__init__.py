@@ -55,7 +55,7 @@ def run(plan: Plan, terms: Terms, loss_fn: LossFn, keep_outputs: Sequence[nn.Mod
                 passes.require_repeats()
         trace.forget(after=-1)
         plan.backward_each(passes.objective, passes.indices)
-        replay.require_no_cache()
+        replay.end()
         passes.require_repeats()
         for site in trace.sites:
             site.update_running_statistics()

@@ -81,7 +81,8 @@ class SavedBuffer:
         return not identical(self.now(), self.start)
 
     def restore(self) -> None:
-        if not identical(self.tensor, self.start):  # an expanded tensor can't be written to
+        # An expanded cache can't be written to. Comparing makes the host wait, so the usual buffers are just copied.
+        if moves_in_each_pass(self.module, self.name) or not identical(self.tensor, self.start):
             self.tensor.detach().copy_(self.start)
         if self.now() is not self.tensor:
             setattr(self.module, self.name, self.tensor)

@@ -46,7 +46,7 @@ def check_command(
 ) -> Checked:
     """`is_a_rank` says that a launcher such as torchrun has started accumlab once for each rank."""
     kinds = require_kinds(ignore)
-    report, tool = Report(Log(), kinds, "command"), partial(watching, steps=steps, is_a_rank=is_a_rank, ignore=kinds)
+    report, tool = Report(Log(kinds), "command"), partial(watching, steps=steps, is_a_rank=is_a_rank, ignore=kinds)
     return fill_in(report, program.run(command, tool, is_cut_short=bool(steps), allow_writes=allow_writes))
 
 

@@ -1,11 +1,11 @@
 """What the checker found, what it saw, and what it could not judge."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from accumlab._text import joined, plural
-from accumlab.tools.checker.findings import KINDS, NotChecked, require_kinds
+from accumlab.tools.checker.findings import KINDS, NotChecked
 from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules import RuleResults
 from accumlab.tools.report import BaseReport, Finding, Part, headline, note, table, together
@@ -30,15 +30,14 @@ class Report(BaseReport):
 
     _KIND, _FINDING_KEYS = "check", (*BaseReport._FINDING_KEYS, "cell", "section")
 
-    def __init__(self, log: Log, ignore: Iterable[str] = (), way: Way = "watch") -> None:
+    def __init__(self, log: Log, way: Way = "watch") -> None:
         super().__init__()
-        self._ignore = require_kinds(ignore)
         self.judgement = RuleResults(not_checked=[NotChecked("anything", "the watch has not ended yet")])
         self._log, self._way = log, way
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for finding in self.judgement.findings if finding.kind not in self._ignore]
+        return [finding for finding in self.judgement.findings if finding.kind not in self._log.ignored]
 
     @property
     def verdict(self) -> Verdict:
@@ -67,11 +66,11 @@ class Report(BaseReport):
     def ignored(self) -> list[str]:
         """The ignored kinds of which something was found, or could not be judged."""
         kinds = {finding.kind for finding in self.judgement.findings}
-        return sorted(self._ignore & kinds.union(*(item.kinds for item in self.judgement.not_checked)))
+        return sorted(self._log.ignored & kinds.union(*(item.kinds for item in self.judgement.not_checked)))
 
     @property
     def _not_waived(self) -> list[NotChecked]:
-        return [item for item in self.judgement.not_checked if not item.kinds or set(item.kinds) - self._ignore]
+        return [item for item in self.judgement.not_checked if not item.kinds or set(item.kinds) - self._log.ignored]
 
     def _headline(self) -> str:
         """Return the verdict as a sentence, followed by what the checker saw."""

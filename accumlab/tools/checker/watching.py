@@ -41,7 +41,7 @@ class Watch:
 
     def __init__(self, ignore: Iterable[str] = (), way: Way = "watch") -> None:
         self.log = Log(require_kinds(ignore))
-        self.report = Report(self.log, self.log.ignored, way)
+        self.report = Report(self.log, way)
         self._recorder: Recorder | None = None
         self.is_concluded = False
 

@@ -367,14 +367,14 @@ def test_with_one_micro_batch_a_rank_exact_batchnorm_refuses_a_cache_and_leaves_
 
 
 @pytest.mark.parametrize("scheme", ["plain", "batchnorm", "coupled"])
-@pytest.mark.parametrize("moves", [False, True])
-def test_with_one_micro_batch_a_rank_a_buffer_is_judged_across_the_ranks(workers, moves, scheme):
+@pytest.mark.parametrize("values", [(1, 1), (1, 2), (0, 1)], ids=str)  # at 0, a rank's buffer stands still
+def test_with_one_micro_batch_a_rank_a_buffer_is_judged_across_the_ranks(workers, values, scheme):
+    moves = values[0] != values[1]
+
     def step(rank, device):
         model = mlp().to(device)
         model.register_buffer("seen", torch.zeros(1, device=device))
-        model.register_forward_pre_hook(
-            lambda layer, _: setattr(layer, "seen", layer.seen * 0 + (rank if moves else 1))
-        )
+        model.register_forward_pre_hook(lambda layer, _: setattr(layer, "seen", layer.seen * 0 + values[rank]))
         with pytest.raises(NotExactError, match="the buffer `module.seen`") if moves else nullcontext():
             one_micro_batch(scheme, DistributedDataParallel(model), device)
         return untouched(model), model.seen.item()

@@ -26,6 +26,7 @@ RETAINED = "still held its saved tensors after its backward"
 PILED = "Backward had not yet gone through one graph"
 NO_BACKWARD = "No backward pass reached the model."
 FREED = "an earlier backward had freed"
+NOT_AT_THE_END = "if window[-1] is not loader[-1]: optimizer.zero_grad()"
 
 ZEROED_THEN_CLONED = """gradients = []
     for model in models:
@@ -43,6 +44,10 @@ ONLY_DROPOUT_TRAINS = """def start_epoch(model):
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):
             layer.train()"""
+ONLY_LEAVES_TRAIN = """def start_epoch(model):
+    for layer in model.modules():
+        if not list(layer.children()):
+            layer.train("BatchNorm" not in type(layer).__name__)"""
 FROZEN_TOO_EARLY = """def start_epoch(model):
     for layer in model.modules():
         layer.training = False
@@ -133,6 +138,7 @@ WRONG = [
     ("03-epoch", {"len(batch[1]) / total": "1 / window_length"}, "0.333 times that", "3 times too small"),
     ("03-epoch", {"len(batch[1]) / total": "1 / len(window)"}, "0.5, 0.5", "their counts differ"),
     ("03-epoch", {"optimizer.zero_grad()": ""}, "another gradient", "still held the previous step's gradient"),
+    ("03-epoch", {"optimizer.zero_grad()": NOT_AT_THE_END}, "gradient still in it", NO_CAUSE),
     ("03-class-weights", {"class_weights[labels].sum()": "len(labels)"}, "9", "number of samples"),
     ("03-class-weights", {"[labels]": ""}, "15.29", "sum of the four class weights"),
     ("03-class-weights", {".sum()": ""}, "shape [9]", NO_CAUSE),
@@ -176,7 +182,8 @@ WRONG = [
     ("06-freeze", {", nn.BatchNorm3d": ""}, "3 in train mode", "Every BatchNorm3d was missed"),
     ("06-freeze", {", nn.BatchNorm2d, nn.BatchNorm3d": ""}, "6 in train", "Every BatchNorm2d, BatchNorm3d was missed"),
     ("06-freeze", {"model.train()": "model.eval()"}, "Conv2d, Dropout, GroupNorm", NO_CAUSE),
-    ("06-freeze", ONLY_DROPOUT_TRAINS, "Conv2d, GroupNorm, InstanceNorm2d, LayerNorm in eval mode", NO_CAUSE),
+    ("06-freeze", ONLY_DROPOUT_TRAINS, "InstanceNorm2d, LayerNorm, Sequential in eval mode", NO_CAUSE),
+    ("06-freeze", ONLY_LEAVES_TRAIN, "Sequential in eval mode", NO_CAUSE),
     ("06-variance", STARTER, "", "means differ too"),
     ("06-variance", {"(sizes * means).sum() / sizes.sum()": "means.mean()"}, "", "plain mean of the means"),
     ("06-variance", {"variances + ": ""}, "", "without the spread inside"),
@@ -304,6 +311,22 @@ def test_ranks_that_wait_for_each_other_are_stopped(monkeypatch):
     monkeypatch.setattr(ranks, "TIMEOUT", 1)
     grade = graded("08-no-sync", "def backward_window(ddp, loss_fn, window):\n    dist.get_rank() or dist.barrier()")
     assert (grade.status, grade.expected) == ("wrong", "both ranks to finish")
+
+
+def test_a_step_that_clears_first_is_right():
+    edits = {"optimizer.zero_grad()": "", "for batch in": "optimizer.zero_grad()\n    for batch in"}
+    assert graded("07-one-step", edits).status == "passed"
+
+
+def test_a_validation_loss_that_is_weighted_by_samples_is_right():
+    edits = {".item() for": ".item() * len(batch[1]) for", "len(loader)": "sum(len(y) for _, y in loader)"}
+    assert graded("05-validate", edits).status == "passed"
+
+
+def test_a_micro_batch_without_labels_needs_a_loss_that_backward_can_go_through():
+    header, body = LESSONS["12-z-loss"].solution.split("\n", 1)
+    shortcut = "    if (labels[:, 1:] == -100).all(): return torch.tensor(0.0)"
+    assert "with no graph" in graded("12-z-loss", f"{header}\n{shortcut}\n{body}").got
 
 
 def test_praise_mentions_a_model_left_in_train_mode():

@@ -67,6 +67,7 @@ WRONG = [
     ("13-epoch", {"len(loader), n)": "len(loader) - n + 1, n)"}, "2", "after 4, 4 backward passes"),
     ("13-epoch", {SCHEDULE: f"for _ in window: {SCHEDULE}"}, "9", NO_CAUSE),
     ("13-epoch", {"for batch in window:": f"for batch in [{JOINED}]:"}, "one forward pass over 12 samples", NO_CAUSE),
+    ("13-epoch", {"optimizer.zero": "if start + n < len(loader): optimizer.zero"}, "gradient still in it", NO_CAUSE),
     ("13-epoch", {SCHEDULE: "pass"}, "0", NO_CAUSE),
     ("13-epoch", {SCHEDULE: "pass", STEP: f"{SCHEDULE}; {STEP}"}, "other parameters", NO_CAUSE),
     ("13-epoch", {AVERAGE: f"for _ in window: {AVERAGE}"}, "another average", "9 times in 3 steps"),

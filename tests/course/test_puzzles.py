@@ -199,6 +199,7 @@ WRONG = [
     (2, "starter", {"        total.backward()\n": "", STEP: f"total.backward(); {STEP}"}, MEMORY),
     (2, "solution", {"total += loss.item()": "total = loss.item()"}, LOG),
     (2, "solution", {"return history": ""}, LOG),
+    (2, "solution", {"total += loss.item()": "total += loss"}, "with no graph"),
     (3, "starter", {"append(plain_loss)": "append(plain_loss.item())"}, MEMORY),
     (3, "starter", {"append(plain_loss)": "append(plain_loss.detach())"}, MEMORY),
     (3, "starter", {"+= F.cross_entropy(model(images), labels)": "+= loss.item()"}, LOG),

@@ -1,5 +1,6 @@
 """Lessons 00, 02 and 03: add up a window's gradient, with the right weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,9 +75,11 @@ def epoch(answer: Any) -> str:
         model, loader = support.classifier(), support.batches(sizes)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         seen = AnswerLog(model, optimizer)
-        seen.run(answer, model, seen.loss(class_loss), optimizer, list(loader), length)
+        call = partial(answer, model, seen.loss(class_loss), optimizer)
+        seen.run(call, list(loader), length)
         for step, target in judging.step_targets(seen, loader, length, where=" (sizes {sizes}) at step {step}"):
             judging.require_gradient(step, target)
+        judging.require_ready_for_more(seen, model, partial(call, loader, length))
     return "Every window is stepped, the short last one too, each with its own big batch's gradient."
 
 

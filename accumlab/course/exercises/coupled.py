@@ -41,7 +41,7 @@ def freeze(answer: Any) -> str:
         answer(model)
         began = f"in a model that began in {'train' if starts_training else 'eval'} mode"
         _require_frozen([layer for layer in top + nested if isinstance(layer, BatchNorm)], top, switched_off, began)
-        _require_training([layer for layer in top + nested if not isinstance(layer, BatchNorm)], began)
+        _require_training([layer for layer in model.modules() if not isinstance(layer, BatchNorm)], began)
     return "Every BatchNorm uses its stored statistics, and every other layer is in train mode."
 
 
@@ -72,7 +72,7 @@ def _require_frozen(norms: list[Any], top: list[nn.Module], switched_off: set[nn
 def _require_training(others: list[nn.Module], began: str) -> None:
     if resting := [layer for layer in others if not layer.training]:
         raise Wrong(f"every other layer in train mode, {began}", f"{_kinds(resting)} in eval mode")
-    if frozen := [layer for layer in others if not all(p.requires_grad for p in layer.parameters())]:
+    if frozen := [layer for layer in others if not all(p.requires_grad for p in layer.parameters(recurse=False))]:
         raise Wrong("every other layer still training", f"requires_grad=False in {_kinds(frozen)}")
 
 

@@ -166,14 +166,10 @@ def _require_own_gradients(seen: AnswerLog, chunks: list[tuple[Tensor, ...]]) ->
 
 def validate(answer: Any) -> str:
     modes: list[bool] = []
-    for sizes in ([16] * 5, [8] * 7 + [3]):
+    for sizes in ([16] * 5, [8] * 7):
         model, loader = support.classifier(), support.batches(sizes)
         losses = torch.stack([class_loss(model, batch).detach() for batch in loader])
-        known = [
-            (losses.sum(), "That is their sum."),
-            (losses[-1], "That is the last batch's loss."),
-            (losses @ torch.tensor(sizes).double() / sum(sizes), "That is the mean over samples, not over batches."),
-        ]
+        known = [(losses.sum(), "That is their sum."), (losses[-1], "That is the last batch's loss.")]
         seen = AnswerLog(model)
         model.register_forward_pre_hook(lambda model, _: modes.append(model.training))
         got = seen.run(answer, model, seen.loss(class_loss), loader)

@@ -3,7 +3,7 @@
 The result decides whether an answer is right. An event is named as the cause only if it accounts for that result.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -200,6 +200,15 @@ def require_steps(seen: AnswerLog, wanted: int, given: str) -> None:
     if seen.rest.backwards:
         cause += f" {plural(seen.rest.backwards, 'backward pass')} at the end had no step."
     raise Wrong(f"{plural(wanted, 'optimizer step')} for {given}", len(seen.steps), cause.strip())
+
+
+def require_ready_for_more(seen: AnswerLog, model: nn.Module, call_again: Callable[[], object]) -> None:
+    """Require that the answer's next call starts from an empty `.grad`. Check this last, since it trains on."""
+    if seen.rest.gradient.any():  # that is fine if the answer clears before its first backward
+        again = AnswerLog(model)
+        again.run(call_again)
+        if again.rest.inherited:
+            raise Wrong(".grad cleared before the next call's first backward", "gradient still in it")
 
 
 def require_clipped(window: AnswerWindow, target: Target, max_norm: float) -> None:

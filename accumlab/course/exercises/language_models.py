@@ -101,14 +101,14 @@ def z_loss(answer: Any) -> str:
             raise Wrong(f"0 for {given}", f"{support.as_number(loss):.6g}")
         if own:
             support.require_number(loss, right.item(), given, [(value.item(), text) for value, text in known])
-            _require_gradient(loss, right, logits)
+        _require_gradient(loss, right, logits)
     return "Both terms have the big batch's value and gradient, and a micro-batch with no labels adds nothing."
 
 
 def _require_gradient(loss: Any, right: Tensor, logits: Tensor) -> None:
     if not getattr(loss, "requires_grad", False):
         raise Wrong("a loss that backward can go through", f"{support.describe_answer(loss)}, with no graph")
-    got, expected = (torch.autograd.grad(value, logits)[0] for value in (loss, right))
+    got, expected = (torch.autograd.grad(value, logits, materialize_grads=True)[0] for value in (loss, right))
     if not support.matches(got, expected):
         raise Wrong("the gradient of that same value", f"one that is {gradient_error(got, expected):.2g} off")
 

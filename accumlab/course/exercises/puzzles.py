@@ -145,6 +145,8 @@ class Puzzle:
         used, allowed = format_bytes(peak), format_bytes(budget)
         if peak > budget:
             raise Wrong(f"at most {allowed} of activations at once", f"{used}, with the right weights")
+        if self.log and any(getattr(loss, "requires_grad", False) for loss in returned):
+            raise Wrong("logged losses with no graph", "tensors with a grad_fn, with the right weights")
         return f"Every step matches the big batch's, with {used} of activations. The budget is {allowed}."
 
 

@@ -44,7 +44,9 @@ class _ScaledRun:
         self.seen = AnswerLog(model, optimizer)
         self.scales: list[float] = []  # at each step
         optimizer.register_step_pre_hook(lambda *_: self.scales.append(self.scaler.get_scale()))
-        self.seen.run(answer, model, self.seen.loss(loss_fn), window, optimizer, self.scaler, max_norm)
+        self.model = model
+        self.call = partial(answer, model, self.seen.loss(loss_fn), window, optimizer, self.scaler, max_norm)
+        self.seen.run(self.call)
 
     def only_step(self) -> AnswerWindow:
         judging.require_steps(self.seen, 1, "one window")
@@ -101,8 +103,7 @@ def _require_ready(run: _ScaledRun, scale: float, when: str) -> None:
     if (final := run.scaler.get_scale()) != scale:
         cause = "The scaler was never updated." if final == SCALE else ""
         raise Wrong(f"the scale updated from {SCALE:g} to {scale:g}{when}", f"{final:g}", cause)
-    if run.seen.rest.gradient.any():
-        raise Wrong(f".grad cleared for the next window{when}", "gradient still in it")
+    judging.require_ready_for_more(run.seen, run.model, run.call)
 
 
 def measure(answer: Any) -> str:
@@ -232,7 +233,8 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     twin, ema, right_ema = copy.deepcopy(model), _new_ema(model), _new_ema(model)
     seen = AnswerLog(model, optimizer)
-    seen.run(answer, model, seen.loss(class_loss), optimizer, scheduler, ema, list(loader), length)
+    call = partial(answer, model, seen.loss(class_loss), optimizer, scheduler, ema)
+    seen.run(call, list(loader), length)
     for done, (step, target) in enumerate(judging.step_targets(seen, loader, length)):
         judging.require_gradient(step, target)
         moved = parameters_to_vector(twin.parameters()) - 0.5 * 0.8**done * target.gradient
@@ -248,6 +250,7 @@ def _one_epoch(answer: Any, sizes: list[int], length: int) -> None:
         updates = int(ema.n_averaged)
         cause = f"It was updated {updates} times in {steps} steps." if updates != steps else ""
         raise Wrong("the average of the parameters as they were after each step", "another average", cause)
+    judging.require_ready_for_more(seen, model, partial(call, loader, length))
 
 
 EXERCISES: dict[str, Check] = {

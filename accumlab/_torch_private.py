@@ -87,6 +87,11 @@ def running_node() -> Node:
     return torch._C._current_autograd_node()
 
 
+def view_base(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or else this one."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """Return the strided tensors that hold a tensor's bytes."""
     if tensor.layout == torch.strided:

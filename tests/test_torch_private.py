@@ -149,6 +149,11 @@ def test_output_shape():
     assert private.output_shape(leaf().t().grad_fn) == (3, 2)
 
 
+def test_view_base():
+    x = torch.ones(2, 3)
+    assert private.view_base(x) is x and private.view_base(x.t()[0]) is x
+
+
 def test_version():
     x = torch.ones(1)
     assert private.version(x) + 1 == private.version(x.add_(1))

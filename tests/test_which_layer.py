@@ -115,6 +115,7 @@ def test_memory_at_the_peak_goes_to_the_module_that_made_it():
     assert trace.by_module() == {"body.0": 256_000, "body.1": 256_000, "": outside.nbytes}
     assert trace.by_module(1) == {"body": 512_000, "": 40} and "body.0: 256 kB" in repr(trace)
     assert trace.timeline_of("body") == [0, 0, 256_000, 512_000, 256_000, 0] and not any(trace.timeline_of("bod"))
+    assert max(trace.timeline_of("")) == trace.by_module()[""]
     assert "body.1 256 kB, outside the layers 40 bytes" in trace.plot_modules().alt
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parameter import is_lazy
 
 from accumlab._nodes import DEEPEST, is_leaf, parents_of, walk
-from accumlab._torch_private import Node, dense_parts, saved_slots, sequence_number
+from accumlab._torch_private import Node, dense_parts, saved_slots, sequence_number, view_base
 from accumlab.graph.nodes import Operation, Saved, Shape, States
 
 _ids = count()
@@ -110,6 +110,8 @@ def _saved(node: Node, owners: dict[Any, str], counted: set[Any]) -> tuple[Saved
         size = sum(storage.nbytes() for storage in storages if storage not in counted)
         counted.update(storages)
         owner = next((owners[storage] for storage in storages if storage in owners), None)
+        if owner is None and isinstance(view_base(slot.tensor), nn.Parameter):  # a frozen one is not in the graph
+            owner = "parameter"
         saved.append(Saved(slot.name, slot.state, shape_of(slot.tensor), size, owner))
     return tuple(saved)
 

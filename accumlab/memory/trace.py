@@ -51,7 +51,7 @@ class MemoryTrace:
     def timeline_of(self, module: str) -> list[int]:
         """Return the live bytes of one module and its submodules after each allocation and release."""
         self._require_modules()
-        own = (size if f"{name}.".startswith(f"{module}.") else 0 for name, size in self._changes)
+        own = (size if f"{name or ''}.".startswith(f"{module}.") else 0 for name, size in self._changes)
         return list(accumulate(own, initial=0))
 
     def _require_modules(self) -> None:

@@ -260,3 +260,9 @@ def test_a_leaf_alone_is_a_graph():
 def test_bad_input(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         snapshot(*arguments)
+
+
+def test_frozen_weights_are_no_activations_even_without_the_model():
+    model = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64).requires_grad_(False))
+    loss = model(torch.ones(2, 4)).sum()
+    assert snapshot(loss).saved_bytes == snapshot(loss, model=model).saved_bytes == 32

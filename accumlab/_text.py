@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 
@@ -51,6 +52,13 @@ def shorten_left(name: str, width: int) -> str:
 def plural(number: int, noun: str) -> str:
     ending = "" if number == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def numbered(name: str, taken: Counter[str]) -> str:
+    """Return `w` the first time, and then `w (2)`. In `model.weight`, the number follows the model's name."""
+    taken[name] += 1
+    first, dot, rest = name.partition(".")
+    return name if taken[name] == 1 else f"{first} ({taken[name]}){dot}{rest}"
 
 
 def joined(words: Sequence[str], last: str = " and ") -> str:

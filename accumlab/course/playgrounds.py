@@ -4,6 +4,7 @@ import functools
 import html
 import inspect
 import textwrap
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from accumlab import _device
 from accumlab._state import preserved
+from accumlab._text import numbered
 from accumlab._training import Batch, Scheme
 from accumlab.course import panes, playground_runs
 from accumlab.course.figure_cache import Drawn, side_by_side
@@ -31,7 +33,8 @@ class Playground(Panel):
     """A panel over `tasks` and `schemes`, with the two chosen schemes' source under its picture."""
 
     def __init__(self, own: tuple[Scheme | Task, ...], device: torch.device) -> None:
-        own_tasks = {item.name: item for item in own if isinstance(item, Task)}
+        taken: Counter[str] = Counter()
+        own_tasks = {numbered(item.name, taken): item for item in own if isinstance(item, Task)}
         bundled = _bundled_tasks()
         functions = [item for item in own if not isinstance(item, Task)]
         chosen = schemes.choose(functions, bundled["digits"]) if functions else []

@@ -10,12 +10,14 @@ what that mean was taken over. Each leaves its result in `.grad`.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
 from torch import nn
 
 from accumlab import exact
+from accumlab._text import numbered
 from accumlab._training import Batch, Count, LossFn, Scheme, uses_batch_statistics
 from accumlab.experiments.tasks import Task
 
@@ -108,7 +110,8 @@ def choose(schemes: Choice, task: Task) -> list[tuple[str, Scheme]]:
     for _, scheme in pairs:
         if not callable(scheme) and scheme not in known:
             raise ValueError(f"unknown scheme {scheme!r}; choose from {', '.join(known)}")
-    return [(str(name), known[scheme] if isinstance(scheme, str) else scheme) for name, scheme in pairs]
+    taken: Counter[str] = Counter()
+    return [(numbered(str(name), taken), known[each] if isinstance(each, str) else each) for name, each in pairs]
 
 
 def _name(scheme: str | Scheme) -> str:

@@ -1,11 +1,10 @@
 """A sentence or two on what a line did. Code stands between backticks."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from accumlab._text import format_bytes, format_numbers, joined, plural, shorten, shorten_left
+from accumlab._text import format_bytes, joined, plural, shorten, shorten_left
 from accumlab.graph.nodes import Saved, own_bytes, worst_state
 from accumlab.player.frames import Frame, NodeOrigin, Share
 from accumlab.player.source import Statement
@@ -39,13 +38,14 @@ def caption(
 
 
 def show_values(values: Sequence[float]) -> str:
-    return format_numbers(values) if len(values) == 1 else f"[{format_numbers(values)}]"
+    shown = ", ".join(f"{value + 0:.3g}" for value in values)  # adding 0 takes the sign off -0.0
+    return shown if len(values) == 1 else f"[{shown}]"
 
 
 def show_amount(amount: Amount) -> str:
     if amount.values is not None:
         return show_values(amount.values)
-    return "norm unknown" if math.isnan(amount.norm) else f"norm {amount.norm:.3g}"
+    return f"norm {amount.norm:.3g}" if amount.is_known else "norm unknown"
 
 
 def show_saved(saved: Sequence[Saved]) -> str:

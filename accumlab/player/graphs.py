@@ -1,6 +1,5 @@
 """Follow every node from the line that made it until it goes, and each backward call through the nodes."""
 
-import math
 import weakref
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -11,7 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from accumlab._modules import ModuleLog
-from accumlab._nodes import is_leaf
+from accumlab._nodes import is_leaf, is_weight_view
+from accumlab._text import numbered
 from accumlab._torch_private import Node, grad_fn, next_sequence_number, not_compiled, sequence_number
 from accumlab.graph.nodes import Operation, Saved, Shape, States, worst_state
 from accumlab.graph.reading import (
@@ -25,9 +25,9 @@ from accumlab.graph.reading import (
     shape_of,
 )
 from accumlab.player.frames import BackwardWalk, Effects, NodeOrigin, Position, Share
-from accumlab.player.leaves import Leaves, numbered
+from accumlab.player.leaves import Leaves
 from accumlab.trace.events import BackwardEnds
-from accumlab.trace.log import Amount, Backward
+from accumlab.trace.log import UNKNOWN_AMOUNT, Amount, Backward
 from accumlab.trace.params import CannotRecord, amount_of
 from accumlab.trace.recorder import Recorder
 
@@ -69,6 +69,7 @@ class Graphs:
         self._positions: list[tuple[Position | None, int, int]] = [(None, 0, 0), (None, 0, 0)]
         self._counted = self._numbers[1]  # the sequence number at the last frame
         self._letters: dict[object, str] = {}
+        self._weights: dict[int, int] = {}  # the leaf's node, for itself and for autocast's casts of it
 
     def move_to(self, position: Position, backwards: int, backwards_in_line: int) -> None:
         self._numbers.append(next_sequence_number())
@@ -119,7 +120,7 @@ class Graphs:
         for key in sorted(walked):
             if letter := self.origins[key].forward:
                 for parent in self.structure[key].inputs:
-                    found[parent].append(letter)
+                    found[self._weights.get(parent, parent)].append(letter)
         return found
 
     def _is_ours(self, node: Node) -> bool:
@@ -130,11 +131,14 @@ class Graphs:
         if is_leaf(node):
             self.structure[mark.id] = operation_of(node, self._leaves.label_of(node.variable))
             self.origins[mark.id] = NodeOrigin(None, self.frame, 0, None)
+            self._weights[mark.id] = mark.id
             return
         operation = self.structure[mark.id] = operation_of(node, module=self._modules.maker_of(node))
         position, backwards, in_line = self._positions[bisect_right(self._numbers, sequence_number(node)) - 1]
         letter = None
-        if any(self.structure[parent].name for parent in operation.inputs):
+        if is_weight_view(node):
+            self._weights[mark.id] = operation.inputs[0]
+        elif any(parent in self._weights for parent in operation.inputs):
             letter = self._letter((position and (position.turns or position.statement), backwards))
         after = in_line if position and position.turns else backwards
         self.origins[mark.id] = NodeOrigin(position, self.frame, after, letter)
@@ -195,4 +199,4 @@ class BackwardHooks:
     def _arrive(self, node: Node, gradients: Sequence[Tensor | None]) -> None:
         if gradients[0] is not None:
             # Only reentrant checkpoints arrive twice, and the length of the sum would take keeping a gradient.
-            self._arrived[node] = Amount(math.nan) if node in self._arrived else amount_of(gradients[0])
+            self._arrived[node] = UNKNOWN_AMOUNT if node in self._arrived else amount_of(gradients[0])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from accumlab._text import numbered
 from accumlab.player.frames import Effects, Grad, Share
 from accumlab.trace.grads import GradTracker
 from accumlab.trace.log import Backward, Clear, Event, Inherited, Step
@@ -106,10 +107,3 @@ class Leaves:
             self._edited.update([key] if stack else [])
             self.used.add(key)
             effects.edited += names
-
-
-def numbered(name: str, taken: Counter[str]) -> str:
-    """Return `w` the first time, and then `w (2)`. In `model.weight`, the number follows the model's name."""
-    taken[name] += 1
-    first, dot, rest = name.partition(".")
-    return name if taken[name] == 1 else f"{first} ({taken[name]}){dot}{rest}"

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from accumlab._text import plural
@@ -101,7 +102,8 @@ class FrameRecorder(Probe[LoopLog]):
         self._recorder.attempt(self._add_frame, position, following, error)
         if self.log.stop:  # here, between lines, torch is in the middle of nothing
             self._instruments.close()
-            if dispatch_depth() == self._depth:  # or else the code's own counter lies on top of ours
+            # The code's own counter may lie on top of ours, and inference mode restores on exit what it found.
+            if dispatch_depth() == self._depth and not torch.is_inference_mode_enabled():
                 self._counting.close()
 
     # What the recorder tells.

@@ -262,7 +262,8 @@ def _row(shares: Sequence[Share]) -> dict[str, Any]:
 
 
 def _joined(amounts: Sequence[Amount]) -> Amount:
-    return amounts[0] if len(amounts) == 1 else Amount(math.hypot(*(amount.norm for amount in amounts)))
+    norm, is_known = math.hypot(*(each.norm for each in amounts)), all(each.is_known for each in amounts)
+    return amounts[0] if len(amounts) == 1 else Amount(norm, is_known=is_known)
 
 
 def _memory(recording: Recording) -> dict[str, Any]:

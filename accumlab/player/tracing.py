@@ -38,6 +38,8 @@ class Tracer:
     def __init__(self, source: Source, listener: Listener) -> None:
         self._source, self._listener = source, listener
         self._calls: list[_Call] = []
+        # Where each generator stood as it yielded, by the id of its frame, which must not be kept alive.
+        self._paused: dict[int, tuple[Statement | None, dict[int, int]]] = {}
         self._is_on = False
 
     @contextmanager
@@ -62,7 +64,9 @@ class Tracer:
     def _on_call(self, frame: FrameType, *_: Any) -> Any:
         if not self._source.has(frame.f_code) or in_backward():  # a hook is part of the line that called backward
             return None
-        self._calls.append(_Call(frame))
+        paused = self._paused.pop(id(frame), (None, {}))
+        statement, turns = paused if frame.f_trace else (None, {})  # a new frame may have an old one's id
+        self._calls.append(_Call(frame, statement, turns=turns))
         return self._on_event
 
     @not_compiled
@@ -77,6 +81,7 @@ class Tracer:
         elif event == "return":
             call.result = argument if call.statement and call.statement.kind == "return" else None
             self._end(call, None, None)
+            self._paused[id(frame)] = call.statement, call.turns
             del self._calls[-1:]
             if self._calls:
                 self._listener.begins(self._position())
@@ -86,6 +91,8 @@ class Tracer:
         last = call.statement
         if statement is last:  # its next line
             return
+        if last and last.kind == "return" and statement.kind == "with" and last.first in statement.body:
+            return  # the block is left, while the result waits
         if last and last.kind == "loop":
             call.turns[last.first] = call.turns.get(last.first, 0) + 1 if statement.first in last.body else 0
         self._end(call, statement, None)

@@ -100,6 +100,11 @@ class GradTracker:
         elif not any(param.grad_norm for param in params):
             call.excuse = Excuse.ZERO
 
+    def clear_zeros(self, params: Iterable[ParamState], site: Site) -> None:
+        """Log that `zero_grad` cleared the gradients that were all zeros already, which no measurement can show."""
+        missed = [param for param in params if param.grad_norm == 0 and (param.unstepped or param.stepped)]
+        self._log_clears([ParamChange(param, 0.0, cleared=True, written=False) for param in missed], site)
+
     def skip(self, params: Sequence[ParamState]) -> None:
         """Note that a GradScaler found an overflow, and didn't step."""
         for index in {index for param in params for index in param.optimizers}:

@@ -28,6 +28,10 @@ class Amount:
 
     norm: float
     values: tuple[float, ...] | None = None
+    is_known: bool = True  # a gradient's norm can really be NaN
+
+
+UNKNOWN_AMOUNT = Amount(float("nan"), is_known=False)
 
 
 class Excuse(Enum):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accumlab._torch_private import dense_parts, is_plain, norms, unobserved, version
-from accumlab.trace.log import LONGEST_WINDOW, Amount, Backward, GradChange
+from accumlab.trace.log import LONGEST_WINDOW, UNKNOWN_AMOUNT, Amount, Backward, GradChange
 from accumlab.trace.places import Site
 
 MOST_CLEARED, MOST_CHANGES = 16, 64  # kept for one `.grad`, to bound the memory; a finding needs only a few of them
@@ -126,9 +126,9 @@ def measure_in_full(params: Iterable[ParamState]) -> list[ParamChange]:
 
 
 def amount_of(tensor: Tensor) -> Amount:
-    """Measure a tensor, out of sight of `track_memory` and the like. The norm is NaN if the numbers can't be read."""
+    """Measure a tensor, out of sight of `track_memory` and the like."""
     if not is_plain(tensor):
-        return Amount(math.nan)
+        return UNKNOWN_AMOUNT
     with unobserved(), torch.no_grad():
         numbers = dense_parts(tensor.coalesce() if tensor.is_sparse else tensor)[-1]
         is_few = numbers is tensor and tensor.numel() <= FEW_VALUES and not tensor.is_complex()

@@ -279,6 +279,7 @@ class Recorder:
         if params := [param for param in known if param.unstepped or param.has_grad]:
             self._locate()
             self._log_changes(params)
+            self.tracker.clear_zeros(params, self._site)
 
     def _grad_used(self, event: events.GradUsed) -> None:
         if not event.is_read or self.tracker.known(event.parameter):

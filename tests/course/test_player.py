@@ -388,3 +388,67 @@ def test_the_magic_shows_the_player_and_raises_unless_the_error_is_expected(cell
     ):
         with pytest.raises(UsageError, match="%%step_through"):
             run(line, text)
+
+
+def test_a_recording_that_is_cut_inside_inference_mode_leaves_torch_working():
+    def evaluate():
+        with torch.inference_mode():
+            for _ in range(150):
+                torch.ones(1)
+
+    assert "Cut" in step_through(evaluate).note
+    assert not torch._C._dispatch_tls_local_include_set().has(torch._C.DispatchKey.Python)
+    assert torch.ones(1).item() == 1
+
+
+@pytest.mark.parametrize(("factor", "shown"), [(3e-5, "3e-05"), (-0.0, "0"), (float("nan"), "nan")])
+def test_a_gradient_is_shown_as_it_is(factor, shown):
+    def loop():
+        w = torch.tensor(1.0, requires_grad=True)
+        (w * factor).backward()
+
+    assert f"adds {shown} to `w.grad`" in step_through(loop).frames[-1].caption
+
+
+def test_a_gradient_that_is_nan_is_not_called_unknown():
+    def loop():
+        w = torch.ones(9, requires_grad=True)
+        (w * torch.nan).sum().backward()
+
+    scene = str(step_through(loop).scene)
+    assert "norm nan" in scene and "norm unknown" not in scene
+
+
+def test_zero_grad_clears_a_gradient_that_is_all_zeros():
+    def loop():
+        model = nn.Linear(1, 1, bias=False)
+        model(torch.zeros(1)).backward()
+        model.zero_grad(set_to_none=False)
+
+    assert step_through(loop).frames[-1].caption == "This line clears `model.weight.grad`."
+
+
+def test_micro_batches_that_share_autocasts_weights_are_separate_forward_passes():
+    def loop():
+        model = nn.Linear(1, 1, bias=False)
+        with torch.autocast("cpu"):
+            for x in (1.0, 2.0):
+                model(torch.tensor([[x]])).backward()
+
+    assert stack(step_through(loop).frames[-1], "model.weight") == [("A", 1), ("B", 2)]
+
+
+def test_a_return_inside_a_with_block_is_the_last_frame():
+    def loss():
+        w = torch.tensor(1.0, requires_grad=True)
+        with torch.enable_grad():
+            return w.exp()
+
+    last = step_through(loss).frames[-1]
+    assert last.source == "return w.exp()" and "adds 1 node" in last.caption
+
+
+def test_a_generators_loop_counts_on_after_each_yield(cell):
+    run, _, _ = cell
+    steps = run("", "def batches():\n    for i in range(3):\n        yield i\nlist(batches())\nlist(batches())")[1]
+    assert [frame.iteration for frame in after(steps, "yield")] == [(1,), (2,), (3,)] * 2

@@ -101,3 +101,10 @@ def test_a_scheme_that_cannot_run_says_why_and_the_other_is_still_drawn():
 def test_only_schemes_and_tasks_can_be_added(wrong):
     with pytest.raises(TypeError, match="pass an accumlab.Task, or a scheme"):
         course.playground(wrong)
+
+
+def test_schemes_and_tasks_that_share_a_name_are_all_offered():
+    own = [lambda *args: accumlab.accumulate(*args), lambda *args: accumlab.accumulate(*args)]
+    panel = course.playground(*own, tasks.digits(width=4), tasks.digits(width=8), device="cpu")
+    assert [panel.schemes[name] for name in ("<lambda>", "<lambda> (2)")] == own
+    assert {"digits", "digits (2)"} <= set(panel.tasks)

@@ -87,6 +87,8 @@ def run_check(options: argparse.Namespace) -> int:
         raise ValueError("name the program to check: accumlab check train.py")
     rank = int(os.environ.get("RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
     command = parse(words, options.is_module)
+    if rank is not None:  # once one rank has exited with a finding, torchrun signals those that are still reporting
+        signal.signal(signal.SIGTERM, lambda *_: None)  # while the program runs, the signal is passed on to it
     checked = check_command(command, options.steps, options.ignore, options.allow_writes, rank is not None)
     report, ending, has_failed = checked
     if has_failed and ending.status not in (0, 1):  # an exception gives 1, and has shown itself

@@ -273,6 +273,23 @@ def test_ranks_under_torchrun_each_give_a_whole_report(tmp_path):
     assert findings(tmp_path / "out.json") == findings(tmp_path / "out.rank1.json") == [("stale-grad", 9)]
 
 
+SIGNALLED_AS_IT_SAVES = """
+import os, signal, sys
+from accumlab.cli import main
+from accumlab.tools.checker import Report
+save = Report.save
+Report.save = lambda *arguments: (signal.raise_signal(signal.SIGTERM), save(*arguments))
+os.environ.update(RANK="1", WORLD_SIZE="2")
+main(sys.argv[1:])
+"""
+
+
+def test_a_rank_saves_its_report_though_torchrun_signals_it_because_another_has_ended(tmp_path):
+    (tmp_path / "a.py").write_text("pass")
+    check(tmp_path, "--json", "out.json", "a.py", command=[sys.executable, "-c", SIGNALLED_AS_IT_SAVES, "check"])
+    assert findings(tmp_path / "out.rank1.json") == []
+
+
 PYTHON = f'"{sys.executable}"'  # cmd.exe knows only double quotes
 IN_A_CHILD = """
 import os, sys, torch

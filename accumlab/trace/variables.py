@@ -6,7 +6,7 @@ import sys
 import types
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from torch import Tensor, nn
@@ -156,7 +156,7 @@ def _may_hold_a_tensor(value: Any) -> bool:
 
 def _are_plain(items: list[Any]) -> bool:
     """Return whether no item can hold a tensor. That is quick, for the many lists of a tokenized data set."""
-    return all(issubclass(type(item), _PLAIN) for item in items)
+    return all(map(issubclass, map(type, items), repeat(_PLAIN)))
 
 
 def _worth_a_look(items: list[Any]) -> bool:

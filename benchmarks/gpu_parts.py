@@ -210,7 +210,7 @@ EXPERIMENTS = {function.__name__: function for function in (sweep, three_loops, 
 
 
 def checks(device):
-    lessons = sorted((ROOT / "notebooks").glob(sized(device, "[0-9]*.ipynb", "03*.ipynb")))
+    lessons = sorted((ROOT / "notebooks").glob(sized(device, "[0-9]*.ipynb", "00*.ipynb")))
     patterns = sized(device, ["[a-f]*", "[g-l]*", "[m-q]*", "r*", "[s-z]*"], ["stale-grad"])
     return {
         **{f"tests {name}": partial(run_tests, name) for name in sized(device, CUDA_TESTS, ["memory"])},

@@ -92,6 +92,7 @@ def test_bad_input_gets_one_line_and_status_2(arguments, said, capsys, tmp_path,
     assert (status, out, len(error.splitlines())) == (2, "", 1) and said in error
 
 
+@pytest.mark.slow
 def test_a_box_with_only_torch_and_matplotlib(tmp_path):
     (tmp_path / "train.py").write_text("import torch\ntorch.ones(1, requires_grad=True).sum().backward()")
     script = """

@@ -21,9 +21,27 @@ from tests.lessons.browser import (
     run_all,
     wait_for,
 )
-from tests.lessons.test_notebooks import FOLDER, PLAYGROUND, code, each_notebook, has_panel, has_player
+from tests.lessons.test_notebooks import (
+    FOLDER,
+    MOVE_EVERY_CONTROL,
+    PLAYGROUND,
+    PRINTED,
+    PUZZLES,
+    code,
+    each_notebook,
+    has_panel,
+    has_player,
+    shown,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.lessons]
+# Lesson 08 works in other processes, and the libraries of 12 and 13 choose among the devices that they know.
+ONLY_ON_THE_CPU = ("08", "12", "13", PUZZLES.name)
+RUN_IN_THE_KERNEL = """async code => {
+    const kernel = window.jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+    return (await kernel.requestExecute({code, silent: true}).done).content.evalue ?? null;
+}"""
+NOTEBOOK = "window.jupyterapp.shell.currentWidget.model.toString()"
 PICTURES = "[...document.querySelectorAll('.jp-OutputArea-output img')].filter(image => image.naturalWidth > 50).length"
 # Whatever doesn't fit in its output, or is cut short inside its own box.
 CUT_OFF = """[...document.querySelectorAll(
@@ -101,25 +119,36 @@ def expect_every_cell_to_run_again(error_from, path):
 class TestInANarrowWindow:
     @each_notebook
     def test_a_lesson_shows_every_picture_and_its_cells_run_again_in_another_order(self, lab, folder, path):
-        """These are one test because each needs a whole run of the lesson first."""
+        """These are one test because each needs a whole run of the lesson first.
+
+        That run is on the stand-in for a GPU, since the first tier has run the lesson on the CPU.
+        """
         pictures, panels, players, graphs = stored(path)
+        printed = PRINTED.get(path.name[:2], [])
         with opened(lab, path.name) as page:
             assert page.locator("#filebrowser").is_visible()
             expect_stills(page, path)
             assert page.evaluate(CUT_OFF) == []
 
+            if not path.name.startswith(ONLY_ON_THE_CPU):
+                assert page.evaluate(RUN_IN_THE_KERNEL, "import tests.platforms.stand_in") is None
+                printed = [*printed, " on standin"]
             run_all(page)
             wait_for(page, f"document.querySelectorAll('img.widget-image').length === {panels}")
             wait_for(page, f"document.querySelectorAll('.accumlab-player .caption').length === {players}")
             wait_for(page, f"document.querySelectorAll('.accumlab-graph svg').length === {graphs}")
             wait_for(page, f"{PICTURES} === {pictures - players - graphs}")
-            assert page.locator("[data-mime-type='application/vnd.jupyter.error']").count() == 0
+            assert page.locator("[data-mime-type$='jupyter.error'], [data-mime-type$='stderr']").all_inner_texts() == []
+            outputs = shown(code(nbformat.reads(page.evaluate(NOTEBOOK), as_version=4)))
+            assert [text for text in printed if text not in outputs] == []
             for slider in page.locator(".widget-slider .noUi-handle").all():
                 slider.press("End")  # the longest value
             assert page.evaluate(CUT_OFF) == []
 
-            if path != PLAYGROUND:
-                with kernel_of(page, folder) as error_from:
+            with kernel_of(page, folder) as error_from:
+                if not path.name.startswith(ONLY_ON_THE_CPU):
+                    assert error_from(MOVE_EVERY_CONTROL) is None
+                if path != PLAYGROUND:
                     expect_every_cell_to_run_again(error_from, path)
 
     def test_pictures_come_while_a_slider_is_still_held_and_the_last_one_matches_it(self, lab, folder):

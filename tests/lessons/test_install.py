@@ -91,7 +91,7 @@ def test_the_copies_open_and_run_on_the_bundled_data(python, tmp_path):
 import sys, nbformat, nbclient
 from accumlab.experiments import data
 assert len(data.co2()) and len(data.nuclei()[0]) and len(data.speeches()) and data.peer_benchmark()
-notebook = nbformat.read("02_grad_adds_up.ipynb", 4)
+notebook = nbformat.read("00_start_here.ipynb", 4)
 notebook.cells.append(nbformat.v4.new_code_cell(f"assert accumlab.__file__.startswith({sys.prefix!r})"))
 nbclient.NotebookClient(notebook).execute()
 (saved,) = notebook.metadata.widgets.values()

@@ -69,11 +69,11 @@ def resolves(link):
     return anchor in re.findall(r"^##+-(.*)", text.replace(" ", "-"), re.M)
 
 
-def run_lesson(path, folder, first=(), last=()):
-    """Run it alone in `folder`, between those cells, with every control moved. Return its own cells, and the last."""
+def run_lesson(path, folder, first=(), last=(), moves_controls=True):
+    """Run it alone in `folder`, between those cells. Return its own cells, and the last."""
     notebook = nbformat.read(path, as_version=4)
     cells, after = code(notebook), list(map(new_code_cell, last))
-    moves = [] if path == PUZZLES else [new_code_cell(MOVE_EVERY_CONTROL)]  # the puzzles have no panel
+    moves = [new_code_cell(MOVE_EVERY_CONTROL)] if moves_controls else []
     notebook.cells = [*map(new_code_cell, first), *cells, *moves, *after]
     run_notebook(notebook, folder)
     assert [output.text for cell in cells for output in cell.outputs if output.get("name") == "stderr"] == []
@@ -90,7 +90,7 @@ def test_runs_with_every_control_moved_and_every_solution_graded(path, tmp_path)
         re.search(r"```python\n(.*?)```", solution.source, re.S)[1] + exercise.source.splitlines()[-1]
         for exercise, solution in zip(tagged(notebook, "exercise"), tagged(notebook, "solution"), strict=True)
     ]
-    cells, solved = run_lesson(path, tmp_path, last=solutions)
+    cells, solved = run_lesson(path, tmp_path, last=solutions, moves_controls=path != PUZZLES)  # they have no panel
     exercises = [cell for cell in cells if "exercise" in cell.metadata.get("tags", ())]
     assert len(exercises) >= 2 or path == PLAYGROUND
     assert all(shown([cell]).startswith("Not tried yet.") for cell in exercises)

@@ -33,7 +33,8 @@ def test_these_are_colabs_versions_and_an_install_leaves_them_in_place():
 
 @pytest.mark.parametrize("name", ["00", "10", "playground"])
 def test_a_lesson_runs_with_live_panels_and_players(name, tmp_path):
-    cells, _ = run_lesson(next(FOLDER.glob(f"{name}*.ipynb")), tmp_path, [AS_ON_COLAB])
+    moves_controls = name != "playground"  # test_playground.py moves those, and also runs under these versions
+    cells, _ = run_lesson(next(FOLDER.glob(f"{name}*.ipynb")), tmp_path, [AS_ON_COLAB], moves_controls=moves_controls)
     live = [cell for cell in cells if has_panel(cell) or has_player(cell)]
     assert live and all({WIDGET, "image/png"} <= cell.outputs[-1].data.keys() for cell in live)
     for cell in filter(has_player, cells):  # without this, Colab shows no third party's widget

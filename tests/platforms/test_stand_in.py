@@ -1,4 +1,4 @@
-"""The stand-in device itself, the lessons on it, and a device that lacks what MPS lacks."""
+"""The stand-in device itself, and a device that lacks what MPS lacks. The browser tests run the lessons on it."""
 
 import copy
 import threading
@@ -10,23 +10,11 @@ from torch import nn
 import accumlab
 from accumlab import _device, course
 from accumlab.experiments import leak
-from tests.lessons.test_notebooks import LESSONS, PLAYGROUND, run_lesson, shown
 from tests.oracle import big_batch, cross_entropy, error, flat_grad, labels, mlp, samples, split
 from tests.platforms import stand_in
 from tests.platforms.stand_in import DEVICE
 
-# Lesson 08 works in other processes, and the libraries of 12 and 13 choose among the devices that they know.
-ON_A_DEVICE = [path for path in (*LESSONS, PLAYGROUND) if not path.name.startswith(("08", "12", "13"))]
-INSTALL = "import tests.platforms.stand_in"
 LIKE_MPS = ("Double", "batch_norm_update_stats")
-
-
-@pytest.mark.parametrize("path", ON_A_DEVICE, ids=lambda path: path.stem.split("_")[0])
-def test_a_lesson_runs_on_it(path, tmp_path):
-    cells, _ = run_lesson(path, tmp_path, [INSTALL])
-    assert " on standin" in shown(cells[:2])
-
-
 MISTAKES = {
     "a sum": lambda x: x + torch.ones(3),
     "a layer": lambda x: nn.Linear(3, 1)(x),

@@ -17,4 +17,5 @@ def freeze_what_is_loading(*_):
 
 
 gc.callbacks.append(freeze_what_is_loading)
+sys.modules["rfc3987_syntax"] = None  # nbformat needs none of its grammar, which takes three seconds to build
 sys.modules.update(dict.fromkeys(os.environ.get("ABSENT_MODULES", "").split()))  # as if they weren't installed

@@ -86,6 +86,7 @@ def saved_result(folder, report, status):
     return document
 
 
+@pytest.mark.slow
 def test_the_readmes_example_with_only_torch_and_numpy_installed(tmp_path):
     example = re.search(r"```console\n\$ accumlab verify (.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[1]
     commands, *shown = example.replace("\\\n", "").splitlines()

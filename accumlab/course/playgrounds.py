@@ -12,6 +12,7 @@ from typing import Any
 import ipywidgets as widgets
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from accumlab import _device
 from accumlab._state import preserved
@@ -21,7 +22,7 @@ from accumlab.course import panes, playground_runs
 from accumlab.course.figure_cache import Drawn, side_by_side
 from accumlab.course.panels import Panel
 from accumlab.course.playground_runs import WindowResult, first_window, training
-from accumlab.experiments import Task, schemes, tasks
+from accumlab.experiments import Task, data, schemes, tasks
 
 _SOURCE = (
     "flex:1 1 380px;min-width:0;margin:0;padding:8px;background:#8881;"
@@ -151,9 +152,10 @@ def _dice(predicted: Tensor, true: Tensor) -> Tensor:
 def _bundled_tasks() -> dict[str, Task]:
     """Return the tasks to choose from. They are small, because every move trains them."""
     nuclei = tasks.nuclei(width=8, size=16)
+    digits = TensorDataset(*data.digits())  # in a list, `preserved` would copy each image at every move
     return {
-        "digits": tasks.digits(),
-        "digits, BatchNorm": tasks.digits(batchnorm=True),
+        "digits": replace(tasks.digits(), samples=digits),
+        "digits, BatchNorm": replace(tasks.digits(batchnorm=True), samples=digits),
         "Hamlet": tasks.hamlet(depth=1, context=48),
         "nuclei": nuclei,
         "nuclei, batch Dice": replace(

@@ -1,6 +1,6 @@
 """Check every script in a folder, each in a fork of one warm process.
 
-python tests/check/run_cases.py FOLDER            print each script's report, as JSON
+python tests/check/run_cases.py FOLDER ...        print each script's report, as JSON
 python tests/check/run_cases.py FOLDER --score    print those that are not as their comments say, and the totals
 """
 
@@ -115,11 +115,12 @@ def check(script):
         return {"status": checked.status, "output": output, **json.loads(report.read_text())}
 
 
-def run(folder, each=check):
+def run(folders, each=check):
     torch.set_num_threads(1)
     torch.optim.SGD([torch.zeros(1)]).step()  # loads the modules that every script would load
     importlib.import_module("accumlab.tools.checker.record")
-    for script in sorted(folder.rglob("*.py"), key=lambda script: (len(needs(script)), script)):
+    scripts = [script for folder in folders for script in Path(folder).resolve().rglob("*.py")]
+    for script in sorted(scripts, key=lambda script: (len(needs(script)), script)):
         if all(map(importlib.util.find_spec, needs(script))):
             exec(imports_of_peers(script), {})
             gc.freeze()  # a collection in the fork would copy every page of the heap
@@ -147,7 +148,7 @@ def score(results):
 
 
 if __name__ == "__main__":
-    results = run(Path(sys.argv[1]).resolve())
+    results = run([word for word in sys.argv[1:] if word != "--score"])
     if "--score" in sys.argv:
         score(results)
     else:

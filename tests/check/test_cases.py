@@ -23,15 +23,15 @@ REPORTS = json.loads((HERE / "reports" / "cases.json").read_text())
 
 
 @cache
-def results(folder):
-    command = [sys.executable, str(HERE / "run_cases.py"), str(HERE / folder)]
+def results():
+    command = [sys.executable, str(HERE / "run_cases.py"), HERE / "cases", HERE / "reports"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return {Path(script): result for script, result in json.loads(done.stdout).items()}
 
 
 def result_of(script):
-    found = results(script.parents[1].name)
+    found = results()
     if script not in found:
         pytest.skip("needs the peers extra")
     assert found[script]["status"] == {"clean": 0, "findings": 1}.get(found[script]["verdict"], 2), found[script][
@@ -54,7 +54,7 @@ def test_every_kind_has_a_case():
 
 
 def test_most_right_loops_are_called_clean():
-    verdicts = [result["verdict"] for script, result in results("cases").items() if not expected(script)]
+    verdicts = [results()[script]["verdict"] for script in CASES if script in results() and not expected(script)]
     assert verdicts.count("clean") >= 0.8 * len(verdicts)
 
 

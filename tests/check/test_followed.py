@@ -162,10 +162,9 @@ def test_the_fix_has_the_words_that_were_followed(name):
 
 
 def test_every_script_with_a_twin_and_a_finding_is_followed():
-    checked = results("cases") | results("reports")
-    advised = {script for script, result in checked.items() if result["findings"] and twin_of(script).exists()}
+    advised = {script for script, result in results().items() if result["findings"] and twin_of(script).exists()}
     assert advised - set(map(script_of, ENTRIES)) == set()
 
 
 if __name__ == "__main__":
-    list(run_cases.run(Path(sys.argv[1]), train))
+    list(run_cases.run(sys.argv[1:], train))

@@ -307,6 +307,7 @@ def test_the_lessons_own_no_sync_loop_is_right():
     assert grade_source("08-no-sync", f"{setting}\n{cell}\n{answer}").status == "passed"
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_each_other_are_stopped(monkeypatch):
     monkeypatch.setattr(ranks, "TIMEOUT", 1)
     grade = graded("08-no-sync", "def backward_window(ddp, loss_fn, window):\n    dist.get_rank() or dist.barrier()")

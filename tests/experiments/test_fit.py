@@ -1,5 +1,4 @@
 import copy
-import re
 
 import pytest
 import torch
@@ -75,11 +74,11 @@ def transformers():
 
 
 def config_of(transformers, name):
-    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3}
+    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
     if name == "bert":
         return transformers.BertConfig(**sizes, num_attention_heads=4, architectures=["BertForSequenceClassification"])
     if name == "gpt2":
-        return transformers.GPT2Config(vocab_size=100, n_embd=32, n_layer=3, n_head=4)
+        return transformers.GPT2Config(vocab_size=100, n_embd=32, n_layer=2, n_head=4)
     return transformers.AutoConfig.for_model(name, **sizes, num_attention_heads=4, num_key_value_heads=2)
 
 
@@ -100,7 +99,7 @@ def measured_peak(make_model, make_batch, size, autocast=None, device="cpu"):
 SETTINGS = [
     {},
     {"checkpointing": True, "dtype": torch.bfloat16},
-    {"frozen": ["*.[01].*"]},
+    {"frozen": ["*.0.*"]},
     {"autocast": torch.bfloat16},
     {"autocast": torch.bfloat16, "checkpointing": True},
     {"lora": 4, "dtype": torch.bfloat16},
@@ -119,7 +118,7 @@ def test_a_transformers_config_is_close_to_a_real_step(transformers, name, setti
         if "checkpointing" in settings:
             model.activation_checkpointing_enable()
         for key, parameter in model.named_parameters():
-            parameter.requires_grad_("frozen" not in settings or not re.search(r"\.[01]\.", key))
+            parameter.requires_grad_("frozen" not in settings or ".0." not in key)
         if "lora" in settings:
             peft = pytest.importorskip("peft", reason="needs the peers extra")
             return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
@@ -143,7 +142,7 @@ def test_the_context_is_no_longer_than_the_model_has_positions(transformers):
 
 def test_dropout_rules_out_fused_attention_only_on_a_cpu(transformers):
     on_cpu, on_cuda = (forecast(config_of(transformers, "gpt2"), device=name).peak_bytes(2) for name in ("cpu", "cuda"))
-    assert on_cpu > 3 * 2 * 4 * 1024 * 1024 * 4 > on_cuda  # layers × samples × heads × tokens × tokens × bytes
+    assert on_cpu > 2 * 2 * 4 * 1024 * 1024 * 4 > on_cuda  # layers × samples × heads × tokens × tokens × bytes
 
 
 def test_a_real_model_keeps_its_weights_and_a_mask_that_hides_nothing_costs_less(transformers):

@@ -40,6 +40,7 @@ def test_results_printing_loopback_failure_and_restart(capsys):
             workers.run(lambda rank, device: rank or torch.distributed.barrier(), timeout=1)
 
 
+@pytest.mark.slow
 def test_the_time_limit_counts_work_and_not_the_time_that_other_programs_take():
     def with_a_fifth_of_a_core(rank, device, seconds):
         start = time.process_time()
@@ -56,6 +57,7 @@ def test_the_time_limit_counts_work_and_not_the_time_that_other_programs_take():
             workers.run(with_a_fifth_of_a_core, 100, timeout=0.2)
 
 
+@pytest.mark.slow
 def test_workers_end_when_their_parent_is_killed():
     script = (
         "from accumlab.experiments import Workers\nimport time\nw = Workers(2, 'cpu')\nw.run(lambda *_: 0)\n"

@@ -1,9 +1,11 @@
 """A run that is cut short leaves the user's files as they were."""
 
+import gc
 import json
 import os
 import select
 import socket
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -11,6 +13,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -152,6 +155,50 @@ def test_a_file_that_was_open_before_the_call(work, is_frozen, freeze):
         verify_with(lambda: print("during", file=log)).assert_same()
         log.write("after")
     assert Path("log").read_text() == "before, after"
+
+
+def test_a_database_that_was_open_before_the_call_can_be_read_and_not_written(work):
+    database, in_memory, closed = (sqlite3.connect(name) for name in ("runs.db", ":memory:", "runs.db"))
+    closed.close()
+    database.row_factory = lambda cursor, row: {"row": row}
+    for each in (database, in_memory):
+        each.executescript("create table runs (loss); insert into runs values (1)")
+    before = contents(work)
+    verify_with(lambda: (database.execute("select * from runs"), in_memory.execute("delete from runs"))).assert_same()
+    result = verify_with(lambda: database.executescript("delete from runs"))
+    assert result.verdict == "undecided" and "readonly database" in repr(result) and "--allow-writes" in repr(result)
+    assert contents(work) == before
+    assert database.execute("delete from runs").rowcount == 1
+
+
+def test_a_memory_map_that_a_run_opens_is_a_copy_even_if_it_is_kept(work):
+    Path("data").write_bytes(b"week")
+    kept = []
+    verify_with(lambda: (kept.append(np.memmap("data")), kept[-1].fill(0))).assert_same()
+    assert Path("data").read_bytes() == b"week"
+
+
+def open_memory_map(mode):
+    return np.memmap("data", dtype="uint8", mode=mode, shape=4)[1:]
+
+
+def open_hdf5(mode):
+    return pytest.importorskip("h5py").File("data", mode.replace("w+", "w")).require_dataset("x", 3, "uint8")
+
+
+@pytest.mark.parametrize("open_data", [open_memory_map, open_hdf5])
+def test_native_data_that_is_open_for_writing_is_refused_by_name(work, open_data):
+    def overwrite(data):
+        data[:] = 7
+
+    action = partial(overwrite, open_data("w+"))
+    with pytest.raises(ValueError, match='data is open for writing.*mode="r"'):
+        verify_with(action)
+    del action
+    gc.collect()
+    data = open_data("r")
+    verify_with(lambda: data[0]).assert_same()
+    assert not data[:].any()
 
 
 def test_a_thread_that_is_still_saving_when_the_run_is_stopped(work):

@@ -4,9 +4,7 @@ Its writes are redirected rather than undone afterwards, because a kill could in
 of downloads and builds are still written for real.
 """
 
-import gc
 import getpass
-import io
 import os
 import shutil
 import subprocess
@@ -16,12 +14,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from accumlab._patching import replaced, wrapped
 from accumlab.tools.launch import landlock
+from accumlab.tools.launch.open_files import file_objects_redirected
 from accumlab.tools.launch.overlay import SYSTEM, Overlay
 from accumlab.tools.launch.redirection import redirecting
 from accumlab.tools.launch.scratch import scratch_folder
@@ -29,8 +27,8 @@ from accumlab.trace.events import BackwardBegins, subscribed
 
 SECONDS_FOR_THREADS = 30.0  # to finish saving a checkpoint in the background
 REFUSAL = (
-    'If the program failed with "Permission denied", it wrote by a way that accumlab can\'t redirect, such as a shell '
-    "command. Leave that out, or pass --allow-writes to let the run write for real."
+    "If the program failed to write, it did so by a way that accumlab can't redirect, such as a shell command or a "
+    "database connection that was already open. Leave that out, or pass --allow-writes to let the run write for real."
 )
 # Each variable names a folder, or has the default beside it. Only libraries' own folders are listed, because some
 # programs keep their checkpoints in ~/.cache.
@@ -75,8 +73,7 @@ class Protection:
         """Protect a function call, in a process that has open files and goes on afterwards."""
         threads = set(threading.enumerate())
         with ExitStack() as stack:
-            for file, buffers in _files_open_for_writing():
-                stack.enter_context(self._writing_to_a_copy(file, buffers))
+            stack.enter_context(file_objects_redirected(self.overlay))
             stack.enter_context(replaced(tempfile, "tempdir", self.temporary))
             stack.enter_context(wrapped(subprocess.Popen, "__init__", self._start_restricted))
             stack.enter_context(wrapped(os, "system", self._start_restricted))
@@ -106,23 +103,6 @@ class Protection:
     def _start_restricted(self, start: Any, /, *args: Any, **kwargs: Any) -> Any:
         return landlock.start_restricted(partial(start, *args, **kwargs), self.writable)
 
-    @contextmanager
-    def _writing_to_a_copy(self, file: io.FileIO, buffers: list[Any]) -> Iterator[None]:
-        """Point an open file's descriptor at the overlay's copy, as for a log that the notebook opened earlier."""
-        _flush(buffers)
-        descriptor, position = file.fileno(), file.tell()
-        real = os.dup(descriptor)
-        with open(self.overlay.for_writing(os.fsdecode(file.name)), "ab+" if "a" in file.mode else "rb+") as copy:
-            copy.seek(position)
-            os.dup2(copy.fileno(), descriptor, inheritable=False)
-        try:
-            yield
-        finally:
-            _flush(buffers)
-            if not file.closed:
-                os.dup2(real, descriptor, inheritable=False)
-            os.close(real)
-
 
 @contextmanager
 def protected(shared: Path, environment: Mapping[str, str] = os.environ, name: str = "") -> Iterator[Protection]:
@@ -151,28 +131,6 @@ def _link_temporary_files(temporary: Path) -> None:
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
-
-
-def _files_open_for_writing() -> Iterator[tuple[io.FileIO, list[Any]]]:
-    """Yield each file that is open for writing, with the buffered and text streams above it."""
-    kinds = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO}
-    streams: dict[Any, list[Any]] = {}
-    gc.unfreeze()  # `get_objects` leaves out what `gc.freeze` has frozen
-    objects = gc.get_objects()
-    for stream in compress(objects, map(kinds.__contains__, map(type, objects))):
-        with suppress(ValueError, OSError, AttributeError, TypeError):  # closed, detached, or without a name
-            buffer = getattr(stream, "buffer", stream)
-            file = getattr(buffer, "raw", buffer)
-            is_named = not isinstance(file.name, int) and os.path.isfile(file.name)
-            if is_named and file.writable() and os.path.samestat(os.stat(file.name), os.fstat(file.fileno())):
-                streams.setdefault(file, []).append(stream)
-    yield from streams.items()
-
-
-def _flush(streams: list[Any]) -> None:
-    for stream in streams:
-        with suppress(ValueError):
-            stream.flush()
 
 
 def _wait_for_new_threads(old: set[threading.Thread]) -> None:

@@ -12,6 +12,7 @@ import torch
 from accumlab._device import RandomState, gpus_in_use
 from accumlab._state import preserved
 from accumlab.tools.launch import child
+from accumlab.tools.launch.open_files import native_writes_refused
 from accumlab.tools.verifier.determinism import seeds
 from accumlab.tools.verifier.experiment import compare_runs
 from accumlab.tools.verifier.record.session import Session
@@ -73,6 +74,8 @@ def verify(
         # The first optimizer loads the compiler, which would take the wrappers for torch's own functions for good.
         torch.optim.SGD([torch.zeros(1)])
         with preserved() as restore, ExitStack() as stack:
+            if not allow_writes:
+                stack.enter_context(native_writes_refused())
             stack.callback(RandomState(gpus_in_use()).restore)
             return compare_runs(run, _name(candidate), steps and int(steps), tolerance, ignore)
     finally:

@@ -122,7 +122,7 @@ def _notes(judgement: Judgement, runs: Sequence[Run], changes: Sequence[str]) ->
     notes = []
     if judgement.verdict == "different" and judgement.reason:
         notes.append(f"Not compared further: {judgement.reason}.")
-    if any(run.crash and re.search("(?i)permission ?(denied|error)", run.output) for run in runs):
+    if any(run.crash and re.search("(?i)permission ?(denied|error)|readonly database", run.output) for run in runs):
         notes.append(REFUSAL)
     if epoch := runs[0].settings.short_epoch:
         notes.append(

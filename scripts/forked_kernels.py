@@ -47,4 +47,4 @@ def _run_kernel(arguments: list[str], folder: str, environment: dict[str, str]) 
     gc.unfreeze = lambda: None
     os.chdir(folder)
     os.environ.update(environment)
-    IPKernelApp.launch_instance(arguments)
+    IPKernelApp.launch_instance([*arguments, "--log-level=CRITICAL"])  # or it prints how to connect to it

@@ -75,7 +75,7 @@ def grade(exercise: str, answer: Any) -> Grade:
         return Grade("wrong", wrong.cause, wrong.expected, wrong.got)
     except Exception as error:
         if type(error) is NotImplementedError and not error.args:
-            return Grade("untouched", "Your code still raises NotImplementedError. Replace that with your answer.")
+            return Grade("untouched", "Your code still raises NotImplementedError. Delete that line to be graded.")
         return _raised(answer, error)
 
 

@@ -28,7 +28,7 @@ __all__ = [
     "watch",
     "windows",
 ]
-_PARTS = {
+_EXPORTS_BY_MODULE = {
     "course": [],
     "exact": ["BatchNormWarning", "CountWarning", "NotExactError", "accumulate", "accumulate_coupled", "windows"],
     "experiments": ["Task", "compare"],
@@ -40,8 +40,8 @@ _PARTS = {
 
 
 def __getattr__(name: str) -> object:
-    """Load a part at its first use. Jupyter's server imports this package, and should not pay for torch."""
-    for part, names in _PARTS.items():
+    """Import a submodule at its first use. Jupyter's server imports this package, and should not wait for torch."""
+    for part, names in _EXPORTS_BY_MODULE.items():
         if name == part or name in names:
             module = importlib.import_module(f"{__name__}.{part}")
             return globals().setdefault(name, module if name == part else getattr(module, name))
@@ -49,7 +49,7 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, *(part for part in _PARTS if "." not in part)})
+    return sorted({*globals(), *__all__, *(part for part in _EXPORTS_BY_MODULE if "." not in part)})
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -58,7 +58,7 @@ def load_ipython_extension(shell: Any) -> None:
 
     def step_through(line: str, cell: str) -> Any:
         """Run the cell, and play it line by line. Usage: %%step_through [--frames N] [--raises TEXT]"""
-        from accumlab.player.magic import step_through_cell  # only now: %%check must work without widgets
+        from accumlab.player.magic import step_through_cell  # imported late, because %%check must work without widgets
 
         return step_through_cell(shell, line, cell)
 

@@ -22,9 +22,10 @@ from accumlab._plotting import GREY, INK, SLIDER, Picture, colours, literal, pic
 Key = tuple[str, str, str]  # an entry of a legend: its label, its colour, and its dashes or FILL or CROSS
 Limits = tuple[float | None, float | None]
 FILL, CROSS = "fill", "x"
-GAPS = {1: 0, 2: 0.25, 3: 0.42}  # between that many panes, in their widths: room for a y axis and its label
-MOST_MARKED = 12  # points of a line; markers on more would hide its dashes
-MOST_TICKED = 9  # points of a line; ticks at more would touch each other
+# The gap between panes, by their number, as a share of a pane's width. It holds a y axis and its label.
+GAPS = {1: 0, 2: 0.25, 3: 0.42}
+MOST_MARKED = 12  # a line with more points gets no markers, because they would hide its dashes
+MOST_TICKED = 9  # with more points than this, a tick at each would touch the next
 LEGEND_WIDTH = 120  # characters that fit across a figure, where a key's line or patch takes 8
 
 
@@ -43,7 +44,7 @@ class Scale:
             axes.set(**{f"{name}scale": "log"})
             axis.set_major_locator(LogLocator(numticks=6))
             axis.set_minor_locator(NullLocator())
-        else:  # never in steps of 2.5, which suit no count
+        else:  # steps of 2.5 are left out, because many axes show whole numbers
             axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10]))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if value < 1e6 else f"{value:.0e}"))
         if self.limits is None or self.ticks is not None:
@@ -53,7 +54,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Backdrop:
-    """All of a pane but its data: the title, the two axes, and the legend's keys."""
+    """Everything in a pane except its data: the title, the two axes, and the legend's entries."""
 
     title: str
     x: Scale
@@ -69,7 +70,7 @@ class Backdrop:
 
 @dataclass(frozen=True)
 class Pane:
-    """One plot of a row. `draw` adds the data, and `alt` says it in words."""
+    """One plot in a row of plots. `draw(axes)` adds the data, and `alt` is its alt text."""
 
     backdrop: Backdrop
     draw: Callable[[Axes], object]
@@ -134,9 +135,9 @@ def curves(
     """Plot a line for each of `series`. A value that isn't finite is a cross at the top.
 
     A series is a list of values over `x` (by default 1, 2, …), or a dict from its own x values to its values.
-    `at` marks the slider's x, `limit` is a level line, and `cuts` are upright lines. `log` names the logarithmic axes:
-    "x", "y" or "xy". `ylim` has the ends of the y axis, and an end that is None follows the data. Without `ylim`, a
-    linear axis includes 0.
+    `at` marks the slider's x, `limit` is a horizontal line, and `cuts` are vertical lines. `log` names the logarithmic
+    axes: "x", "y" or "xy". `ylim` has the ends of the y axis, and an end that is None follows the data. Without `ylim`,
+    a linear axis includes 0.
 
     >>> course.panes.curves("error", {"divide_by_n": [0.3, 0.1, 0]}, "size", "error", x=[1, 2, 4], at=2).alt
     'error against size, at 2: divide_by_n 0.1'
@@ -163,10 +164,10 @@ def curves(
             axes.axhline(limit, color=INK, linestyle="--", lw=1.2)
         draw_cuts(axes, cuts)
 
-    x_scale = Scale(xlabel, _span(steps, "x" in log), "x" in log, tuple(steps) if len(steps) <= MOST_TICKED else None)
-    y_scale = Scale(ylabel, _span(heights, "y" in log, *ylim or ()), "y" in log)
+    x_scale = Scale(xlabel, _limits(steps, "x" in log), "x" in log, tuple(steps) if len(steps) <= MOST_TICKED else None)
+    y_scale = Scale(ylabel, _limits(heights, "y" in log, *ylim or ()), "y" in log)
     backdrop = Backdrop(title, x_scale, y_scale, (*keys, *[("the limit", INK, "--")] * (limit is not None)))
-    return Pane(backdrop, draw, f"{ylabel} against {xlabel}{_in_words(points, marked)}")
+    return Pane(backdrop, draw, f"{ylabel} against {xlabel}{_alt_text(points, marked)}")
 
 
 def _points(values: Any, x: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -175,7 +176,7 @@ def _points(values: Any, x: Any) -> tuple[np.ndarray, np.ndarray]:
     return as_array(range(1, len(values) + 1) if x is None else x)[: len(values)], as_array(values)
 
 
-def _in_words(points: Mapping[str, tuple[np.ndarray, np.ndarray]], marked: float | None) -> str:
+def _alt_text(points: Mapping[str, tuple[np.ndarray, np.ndarray]], marked: float | None) -> str:
     if marked is None:
         ends = (f"{name} goes from {y[0]:.3g} to {y[-1]:.3g}" for name, (_, y) in points.items() if y.size)
         return f": {'; '.join(ends)}"
@@ -183,10 +184,10 @@ def _in_words(points: Mapping[str, tuple[np.ndarray, np.ndarray]], marked: float
     return f", at {marked:g}: {', '.join(there)}"
 
 
-def _span(
+def _limits(
     numbers: np.ndarray, is_log: bool, low: float | None = None, high: float | None = None
 ) -> tuple[float, float]:
-    """Return the ends of an axis: `low` and `high` where they are given, and otherwise the numbers' with a margin."""
+    """Return an axis's limits: `low` and `high` if given, and otherwise the range of `numbers` plus a margin."""
     given = [end for end in (low, high) if end is not None]
     shown = np.append(numbers[np.isfinite(numbers) & ((numbers > 0) | (not is_log))], given)
     ends = np.array([shown.min(), shown.max()] if shown.size else [0.1, 1])
@@ -214,7 +215,7 @@ def bars_of(values: Mapping[str, float]) -> list[Bar]:
 
 
 def bar_pane(title: str, bars: Sequence[Bar], xlabel: str, least: float = 0, *, names_above: bool = False) -> Pane:
-    """Plot level bars, on an axis that reaches at least to `least`. One that isn't finite is as long as the longest.
+    """Plot horizontal bars, on an axis that reaches at least `least`. A non-finite bar is as long as the longest.
 
     A label stands at its bar's end. `names_above` puts it above the bar with the name, which suits a narrow pane.
     """

@@ -1,4 +1,4 @@
-"""All that differs between the CPU and GPUs: choice, clock, allocator figures, random state and precision."""
+"""Everything that differs between the CPU and GPUs: choosing one, timing, memory, random state and precision."""
 
 import functools
 import gc
@@ -24,7 +24,8 @@ from accumlab._torch_private import unobserved
 T = TypeVar("T")
 CPU = torch.device("cpu")
 CHOOSER = "https://pytorch.org/get-started/locally/"
-USABLE = 0.9  # of the free memory. The rest is for other programs
+NVIDIA_SMI_TIMEOUT = 10  # seconds; a driver that hangs must not hang the program too
+USABLE_SHARE = 0.9  # of the free memory; the rest is left for other programs
 
 
 def accelerator() -> str | None:
@@ -40,33 +41,36 @@ def choices() -> list[str]:
 
 
 def choose(device: str | torch.device, *, float64: bool = False) -> tuple[torch.device, str]:
-    """Return the named device, or for "auto" the best one that works, and why a GPU was passed over if one was."""
+    """Return a device and a note. For "auto" it is the best that works, and the note says why a GPU was skipped."""
     name, available = str(device), choices()
     if name in ("cpu", "cpu:0"):
         return CPU, ""
     if name == "auto":
         kind = accelerator()
-        obstacle = _obstacle(torch.device(kind), float64) if kind else _nvidia_advice()
+        obstacle = _why_unusable(torch.device(kind), float64) if kind else _nvidia_advice()
         return (torch.device(kind), "") if kind and not obstacle else (CPU, obstacle)
     if name not in available:
         advice = _nvidia_advice() if name.startswith("cuda") and "cuda" not in available else ""
         refusal = f"device {name!r} is not available here; choose from auto, {', '.join(available)}"
         raise ValueError(f"{refusal}. {advice}" if advice else refusal)
-    if obstacle := _obstacle(torch.device(name), float64):
+    if obstacle := _why_unusable(torch.device(name), float64):
         raise ValueError(f"can't use device {name!r}; choose cpu{', or float32' * float64}. {obstacle}")
     return torch.device(name), ""
 
 
 def resolve(device: str | torch.device, *, float64: bool = False) -> torch.device:
-    """Return the device that `choose` picks, and warn if it passed over a GPU."""
+    """Return the device that `choose` picks, and warn if it skipped a GPU."""
     chosen, note = choose(device, float64=float64)
     if note:
         warnings.warn(f"running on the CPU. {note}", stacklevel=1)  # from one place, so that it is shown once
     return chosen
 
 
-def _obstacle(device: torch.device, float64: bool) -> str:
-    """Return why the device can't be used. A card without kernels still counts as available, so this tries it."""
+def _why_unusable(device: torch.device, float64: bool) -> str:
+    """Return why the device can't be used, or "".
+
+    This runs an operation on it, because torch reports a card as available even if it has no kernels for it.
+    """
     try:
         with unobserved():
             torch.ones(1, device=device).add(1).item()
@@ -82,8 +86,9 @@ def _obstacle(device: torch.device, float64: bool) -> str:
 def nvidia_card() -> str:
     """Return the first card's name and driver, or nothing if no driver answers."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    as_text: dict[str, Any] = {"capture_output": True, "text": True, "errors": "replace"}
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=10, check=True)
+        answer = subprocess.run(command, **as_text, timeout=NVIDIA_SMI_TIMEOUT, check=True)
     except (OSError, subprocess.SubprocessError):
         return ""
     name, _, driver = answer.stdout.partition("\n")[0].rpartition(",")
@@ -130,9 +135,8 @@ def clock(device: torch.device) -> float:
 def is_out_of_memory(error: BaseException) -> bool:
     # Only CUDA raises the dedicated class; MPS and the CPU allocator raise a plain RuntimeError.
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "Invalid buffer size", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
-    )
+    says_so = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    return says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def release_memory(device: torch.device) -> None:
@@ -142,14 +146,14 @@ def release_memory(device: torch.device) -> None:
 
 
 class AllocatorPeak:
-    """How far the CUDA allocator's count rose above its starting level.
+    """Measures how far the CUDA allocator's count rises above its starting level.
 
-    The allocator's own peak is the user's, and is never reset. It is used if the block raises it, since only it has
-    the scratch space inside an operation.
+    `torch.cuda.max_memory_allocated` is never reset, because the user may be reading it. If it rises during the block,
+    it is used, since only it includes the scratch space inside an operation.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._record = device, torch.cuda.max_memory_allocated(device)
+        self._device, self._earlier_peak = device, torch.cuda.max_memory_allocated(device)
         self._start = self._peak = torch.cuda.memory_allocated(device)
 
     @classmethod
@@ -166,24 +170,23 @@ class AllocatorPeak:
 
     def stop(self) -> int:
         record = torch.cuda.max_memory_allocated(self._device)
-        return max(self._peak, record if record > self._record else 0) - self._start
+        return max(self._peak, record if record > self._earlier_peak else 0) - self._start
 
 
 @contextmanager
 def running_out_raises(device: torch.device) -> Iterator[None]:
-    """On Linux, cap the process at the memory that is free. An allocation then raises, where the kernel would kill."""
+    """On Linux, limit the process to the free memory, so that running out raises and doesn't get it killed."""
     if device.type != "cpu" or sys.platform != "linux":
         yield
         return
     import resource
 
-    free = _field("/proc/meminfo", "MemAvailable:") * 1024
+    free = _read_kernel_field("/proc/meminfo", "MemAvailable:") * 1024
     with suppress(OSError, ValueError):  # a container may have less
-        free = min(
-            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - _field("/sys/fs/cgroup/memory.stat", "anon")
-        )
+        allowed = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, allowed - _read_kernel_field("/sys/fs/cgroup/memory.stat", "anon"))
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = _field("/proc/self/status", "VmData:") * 1024 + int(USABLE * free)
+    cap = _read_kernel_field("/proc/self/status", "VmData:") * 1024 + int(USABLE_SHARE * free)
     resource.setrlimit(resource.RLIMIT_DATA, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
     try:
         yield
@@ -191,13 +194,14 @@ def running_out_raises(device: torch.device) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
-def _field(path: str, name: str) -> int:
+def _read_kernel_field(path: str, name: str) -> int:
+    """Return the number that follows `name` in a file under /proc or /sys."""
     words = Path(path).read_text().split()
     return int(words[words.index(name) + 1])
 
 
 def default_generator(device: torch.device) -> torch.Generator:
-    """Return the generator that draws for a device. MPS doesn't show its own, and gets the CPU's."""
+    """Return a device's default random generator. MPS doesn't expose its own, so the CPU's is returned."""
     if device.type in ("cpu", "meta", "mps"):
         return torch.default_generator
     module = torch.get_device_module(device)
@@ -228,7 +232,7 @@ class RandomState:
         self._gpus = {device: torch.get_device_module(device).get_rng_state(device) for device in gpus}
 
     def has_moved(self) -> bool:
-        """Return whether Python, NumPy or torch has drawn random numbers since."""
+        """Return whether Python, NumPy or torch has drawn random numbers since this state was saved."""
         now = RandomState(self._gpus)
         pairs = [(self._cpu, now._cpu), *zip(self._gpus.values(), now._gpus.values(), strict=True)]
         numpy_has_moved = self._numpy is not None and pickle.dumps(self._numpy) != pickle.dumps(now._numpy)
@@ -281,18 +285,18 @@ def turn_tf32_off() -> None:
 @contextmanager
 def tf32_off() -> Iterator[None]:
     """Turn off TF32 for the length of a block."""
-    with ExitStack() as undo:  # the older flags first, because setting them overwrites the newer
+    with ExitStack() as undo:  # the older flags are restored first, because setting them overwrites the newer
         for switch in (*_tf32_switches(), torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
             undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-        undo.callback(torch.set_float32_matmul_precision, _older(torch.get_float32_matmul_precision, "highest"))
+        undo.callback(torch.set_float32_matmul_precision, _old_flag(torch.get_float32_matmul_precision, "highest"))
         cudnn = torch.backends.cudnn
-        undo.callback(setattr, cudnn, "allow_tf32", _older(lambda: cudnn.allow_tf32, True))
+        undo.callback(setattr, cudnn, "allow_tf32", _old_flag(lambda: cudnn.allow_tf32, True))
         turn_tf32_off()
         yield
 
 
-def _older(read: Callable[[], T], default: T) -> T:
-    """Read an older flag. That fails once a program has set only the newer ones, and it then has its default."""
+def _old_flag(read: Callable[[], T], default: T) -> T:
+    """Read one of torch's older TF32 flags, or return `default`. Reading fails if only newer flags were set."""
     try:
         return read()
     except RuntimeError:
@@ -301,7 +305,7 @@ def _older(read: Callable[[], T], default: T) -> T:
 
 @contextmanager
 def replayable_dropout(model: nn.Module) -> Iterator[None]:
-    """Run recurrent layers that drop out without cuDNN, whose masks come from a state that can't be put back."""
+    """Turn cuDNN off for recurrent layers with dropout, because cuDNN's random state can't be restored."""
     cudnn, before = torch.backends.cudnn, torch.backends.cudnn.enabled
     with ExitStack() as hooks:
         for layer in model.modules():

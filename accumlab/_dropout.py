@@ -1,4 +1,4 @@
-"""Switch dropout off. Its masks follow the shape of a batch, so no two splits get the same ones."""
+"""Switch dropout off. Its masks depend on the batch's shape, so two ways to split a batch get different ones."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ FUNCTIONS = [
 
 
 def zero_dropout_rates(model: nn.Module, would_drop: Callable[[float], None]) -> None:
-    """Set a model's dropout rates to 0, and give `would_drop` each one that wasn't.
+    """Set a model's dropout rates to 0, and call `would_drop` with each rate that was above 0.
 
     Rates are found by name, because attention, recurrent and stochastic-depth layers have no Dropout module.
     """
@@ -39,7 +39,7 @@ def zero_dropout_rates(model: nn.Module, would_drop: Callable[[float], None]) ->
 def dropout_off(would_drop: Callable[[float], None]) -> Iterator[None]:
     """Switch off all dropout in a block, and give `would_drop` the probability of each call that would have dropped.
 
-    Functions are replaced in place, because a checkpoint's second run is out of a TorchFunctionMode's reach.
+    The functions are patched, because a TorchFunctionMode doesn't see a checkpoint's recomputation.
     """
 
     def without_rate(position: int, keyword: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +47,7 @@ def dropout_off(would_drop: Callable[[float], None]) -> Iterator[None]:
             probability = args[position]
             args = (*args[:position], 0.0, *args[position + 1 :])
         else:
-            probability = kwargs.get(keyword, 0.5 * (keyword == "p"))  # only the layers drop anything by default
+            probability = kwargs.get(keyword, 0.5 * (keyword == "p"))  # `p` defaults to 0.5, and `dropout_p` to 0
             kwargs[keyword] = 0.0
         if probability and _is_training(keyword, args, kwargs):
             would_drop(probability)

@@ -22,7 +22,7 @@ def lesson_path(name: str) -> str:
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replace `path` whole or not at all, so that a crash can't damage an earlier result."""
+    """Write `content` to `path` completely or not at all, so that a crash can't damage an earlier result."""
     if Path(path).exists() and not Path(path).is_file():  # a pipe or a device must not be replaced
         Path(path).write_bytes(content)
         return

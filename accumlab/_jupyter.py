@@ -1,7 +1,7 @@
-"""A Jupyter server extension: a panel is saved as its still picture.
+"""A Jupyter server extension that saves each panel as a still picture.
 
-A saved widget wins over the picture beside it, and is dead once its kernel has gone. The server loads this module
-as it starts, so it imports nothing heavy.
+Jupyter shows a saved widget in preference to its picture, but the widget stops working when its kernel ends. The server
+loads this module as it starts, so it imports nothing heavy.
 """
 
 from typing import Any

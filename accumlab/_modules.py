@@ -1,4 +1,4 @@
-"""Which module is running, and bytes added up by module."""
+"""Track which `nn.Module` is running, and add up bytes by module."""
 
 import threading
 from bisect import bisect_right
@@ -16,18 +16,18 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from accumlab._text import format_bytes, shorten_left
 from accumlab._torch_private import Node, next_sequence_number, not_compiled, sequence_number
 
-MOST_LISTED = 3  # modules. More would bury the summary that they follow
-LONGEST_NAME = 64  # characters. A name's end alone is no address: every stage of a ResNet has a `layers.0.layer.2`
+MOST_LISTED = 3  # modules listed after a summary; more would bury it
+LONGEST_NAME = 64  # characters; a short suffix is ambiguous, as each ResNet stage has a `layers.0.layer.2`
 
 
 class ModuleLog:
-    """Follows the calls of modules that it has a name for, on the thread that made it. It keeps no module alive."""
+    """Records which named module is running, on the thread that created the log. It keeps no module alive."""
 
     def __init__(self) -> None:
         self.names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
         self._thread = threading.get_ident()
         self._running: list[str | None] = [None]
-        # From each of these sequence numbers on, new nodes were made by the module beside it.
+        # Nodes with a sequence number of `_numbers[i]` or later were made by the module `_makers[i]`.
         self._numbers = [-1]
         self._makers: list[str | None] = [None]
 
@@ -53,20 +53,20 @@ class ModuleLog:
     def enter(self, module: nn.Module, _: Any) -> None:
         if self._is_followed():
             self._running.append(self.names.get(module, self.current))
-            self._note()
+            self._record_switch()
 
     @not_compiled
     def leave(self, *_: Any) -> None:
         if self._is_followed() and len(self._running) > 1:
             self._running.pop()
-            self._note()
+            self._record_switch()
 
     def _is_followed(self) -> bool:
         return not is_compiling() and threading.get_ident() == self._thread
 
-    def _note(self) -> None:
+    def _record_switch(self) -> None:
         number = next_sequence_number()
-        if number == self._numbers[-1]:  # the module before made no node
+        if number == self._numbers[-1]:  # the previous module made no node
             del self._numbers[-1], self._makers[-1]
         self._numbers.append(number)
         self._makers.append(self.current)
@@ -83,7 +83,7 @@ def ancestor(module: str, depth: int | None) -> str:
 
 
 def totals_by_module(sizes: Iterable[tuple[str | None, int]], depth: int | None) -> dict[str, int]:
-    """Add up sizes by module, largest first. The key "" has what belongs to the model itself, or to no module."""
+    """Add up sizes by module, largest first. The key "" holds what belongs to the root module, or to none."""
     if depth is not None and (not isinstance(depth, int) or depth < 1):
         raise ValueError(f"depth={depth!r} is not possible; pass 1 for the model's children, 2 for theirs, or None")
     totals: Counter[str] = Counter()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accumlab._torch_private import Node, is_plain, output_shape, saved_value, unobserved
 
-# A node that Python has seen is released by recursion, and a chain of 100,000 of them overflows the stack.
+# Once Python has accessed a graph's nodes, they are freed recursively, and a chain of 100,000 overflows the stack.
 DEEPEST = 20_000
 
 
@@ -33,16 +33,16 @@ RESHAPES = {"View", "UnsafeView", "Reshape", "ReshapeAlias", "Squeeze", "Unsquee
 RESHAPES |= {"Expand", "Rsub", "Transpose", "Permute", "NanToNum"}
 CAST, COMPILED = "ToCopy", "CompiledFunction"
 BATCHNORMS = {"NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeBatchNormLegit", "BatchNormWithUpdate"}
-_LOOK_BACK = 6  # operations below a sum, among which its masks are
+_CHAIN_LENGTH = 6  # how many operations below a sum are searched for its masks
 
 
-class _Ops(dict[type, str]):
+class _OpNames(dict[type, str]):
     def __missing__(self, kind: type) -> str:
         self[kind] = kind.__name__.partition("Backward")[0]
         return self[kind]
 
 
-OPS = _Ops()
+OPS = _OpNames()
 
 
 def op_of(node: Node) -> str:
@@ -72,7 +72,7 @@ def readable(node: Node, name: str) -> Any:
 
 
 def signed(saved: int) -> int:
-    """Return a whole number that a node saved. The node reports a negative one, such as `dim=-1`, as unsigned."""
+    """Return an integer that a node saved, with its sign. Nodes report `dim=-1`, for example, as unsigned."""
     return ctypes.c_int64(saved).value
 
 
@@ -86,7 +86,7 @@ def constant_of(node: Node) -> Any:
 
 def chain_below(node: Node) -> Iterator[Node]:
     """Yield the node's first parent, that one's first parent, and so on for a few steps."""
-    for _ in range(_LOOK_BACK):
+    for _ in range(_CHAIN_LENGTH):
         parents = parents_of(node)
         if not parents or is_leaf(node := parents[0]):
             return

@@ -51,7 +51,7 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # `from torch import randn` inside the block keeps this wrapper for good.
+        # After `from torch import randn` in the block, the wrapper outlives it, so it must then do nothing extra.
         return around(original, *args, **kwargs) if active else original(*args, **kwargs)
 
     if isinstance(owner, ModuleType):  # so that pickle finds it by name
@@ -79,29 +79,31 @@ def after_import(name: str, callback: Callable[[], object]) -> Iterator[None]:
 
 
 class _Finder:
+    """An import hook that calls `callback` once, after the module `name` has been executed."""
+
     def __init__(self, name: str, callback: Callable[[], object]) -> None:
         self._name, self._callback = name, callback
-        self._standing_aside = False
+        self._is_disabled = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._standing_aside:
+        if name != self._name or self._is_disabled:
             return None
-        self._standing_aside = True
+        self._is_disabled = True
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._standing_aside = False
+            self._is_disabled = False
         if spec and spec.loader:
-            self._follow(spec.loader)
+            self._wrap_loader(spec.loader)
         return spec
 
-    def _follow(self, loader: Any) -> None:
+    def _wrap_loader(self, loader: Any) -> None:
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             execute(module)
-            if not self._standing_aside:
-                self._standing_aside = True
+            if not self._is_disabled:
+                self._is_disabled = True
                 self._callback()
 
         loader.exec_module = exec_module

@@ -1,4 +1,4 @@
-"""One look for every figure. Only drawing code imports this, and it never touches pyplot's global state."""
+"""The colours and layout that all figures share. Only drawing code imports this, and it never uses pyplot."""
 
 import base64
 import io
@@ -17,10 +17,10 @@ BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW = (
     "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#B5A800",
 )  # fmt: skip
 INK, GREY, PALE = "#222222", "#777777", "#DDDDDD"
-TAN, INDIGO, TEAL = "#D2A679", "#4B3F99", "#005F60"  # for what is drawn beside schemes, so no scheme has them
+TAN, INDIGO, TEAL = "#D2A679", "#4B3F99", "#005F60"  # no scheme has these, so they can be drawn beside any
 SLIDER = "#FFF0A0"  # marks a slider's position
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, SKY, YELLOW, GREY)
-# A scheme keeps its colour through the course. Schemes that share one are the same idea, or never meet.
+# A scheme has one colour in all lessons. Schemes that share a colour are the same idea, or are never drawn together.
 SCHEMES_BY_COLOUR = {
     INK: ("big_batch",),
     BLUE: ("accumulate", "weight_by_count", "forward_per_sample", "detach", "the_total_over_ranks", "once"),
@@ -31,7 +31,7 @@ SCHEMES_BY_COLOUR = {
     YELLOW: ("last_only", "detach_the_output", "no_sync_around_backward", "β₂_by_the_half-life_rule"),
     SKY: ("exact_batchnorm", "gradient_cache", "cut_at_output"),
 }
-# So does a kind of memory, a part of a forecast, and what float16 does to a number.
+# Kinds of memory, parts of a forecast, and the effects of float16 on a number have fixed colours too.
 MEMORY_COLOURS = {"other": GREY, "gradients": INDIGO, "activations": TAN}
 FLOAT16_COLOURS = {"become 0": RED, "lose digits": ORANGE, "stay accurate": BLUE, "overflow": PURPLE}
 _COLOURS = MEMORY_COLOURS | FLOAT16_COLOURS | {name: key for key, names in SCHEMES_BY_COLOUR.items() for name in names}
@@ -44,7 +44,7 @@ TITLE_WIDTH = 88  # characters that fit in one line of a title
 def colours(names: Iterable[str]) -> dict[str, str]:
     """Return a colour for each name: its own if it has one, and otherwise one that the other names don't use."""
     known = {name: _COLOURS.get(name, _COLOURS.get(name.partition(",")[0].replace(" ", "_").lower())) for name in names}
-    # A lone series must not pass for the first one of the plot beside it.
+    # A single series gets teal, so that it isn't mistaken for the first series of a neighbouring plot.
     spare = [colour for colour in PALETTE if colour not in known.values()] if len(known) > 1 else [TEAL]
     unknown = [name for name, colour in known.items() if colour is None]
     spare = spare or list(PALETTE)
@@ -113,8 +113,8 @@ def live_bundle(widget: Any, png: bytes, alt: str) -> tuple[dict[str, Any], dict
     """Return a notebook's output: a widget, and a still picture for where widgets don't run."""
     bundle, metadata = png_bundle(png, alt)
     del bundle["text/html"]
-    # Written out, because a widget of ipywidgets 7 has no bundle to ask for.
+    # This is built by hand, because widgets in ipywidgets 7 have no `_repr_mimebundle_`.
     bundle[WIDGET] = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     if hasattr(widget, "_repr_mimebundle_") and isinstance(own := widget._repr_mimebundle_(), tuple):
-        metadata |= own[1]  # on Colab, anywidget names there the manager that can show it
+        metadata |= own[1]  # on Colab, anywidget's metadata names the widget manager that can show it
     return bundle, {**metadata, PANEL: True}

@@ -1,4 +1,4 @@
-"""What counts as rounding. This is read before a program has imported torch."""
+"""How large a gradient error rounding can cause, by dtype. It is imported before torch, so it must not import torch."""
 
 from typing import NamedTuple
 
@@ -6,16 +6,16 @@ from typing import NamedTuple
 class Errors(NamedTuple):
     """Relative errors of a gradient."""
 
-    usual: float  # up to this, it is surely rounding
-    most: float  # above this, it surely isn't
+    usual: float  # an error up to this is certainly rounding
+    most: float  # an error above this is certainly not
 
 
-# Finest first. A float32 big batch of convolutions is itself up to 2e-4 from its float64 twin.
+# The most precise dtype comes first. With convolutions, a float32 big batch is itself up to 2e-4 from float64.
 ERRORS = {
     "float64": Errors(1e-10, 1e-10),
     "float32": Errors(1e-4, 1e-3),
     "float16": Errors(1e-2, 3e-2),
     "bfloat16": Errors(2e-2, 6e-2),
 }
-# A sum of this many is about 1% off (lesson 07). float16 has three more bits.
+# A running sum of this many terms is about 1% off (lesson 07). float16 has three more bits, so 8 times as many.
 LONG_SUM = {"bfloat16": 64, "float16": 512}

@@ -1,4 +1,4 @@
-"""What the package needs from IPython's shell: its cells, and running one as it would."""
+"""Helpers for IPython: find its shell, name its cells, and run a cell as it would."""
 
 import ast
 import inspect
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-# The name that a cell was compiled under by accumlab: its notebook and its number.
+# For each file name under which accumlab compiled a cell: the notebook, and the cell's number.
 notebook_cells: dict[str, tuple[str, int | None]] = {}
 
 
@@ -18,7 +18,7 @@ def shell() -> Any:
 
 
 def after_each_cell(function: Callable[[Any], None]) -> None:
-    """Have `function(result)` called once after each cell, however often this is asked for."""
+    """Register `function(result)` to be called after each cell, unless it is registered already."""
     if (running := shell()) and function not in running.events.callbacks["post_run_cell"]:
         running.events.register("post_run_cell", function)
 
@@ -77,9 +77,9 @@ class Cell:
 
 
 def note_missing_error(text: str) -> None:
-    """Tell a learner that an intended error didn't come. In a headless run nobody has fixed it, so raise."""
+    """Tell a learner that an expected error was not raised. In a headless run that is a fault, so raise."""
     kernel = getattr(shell(), "kernel", None)
-    # A front end with a person at it allows input, and nbclient doesn't.
+    # Interactive front ends allow input, and nbclient doesn't.
     if not (kernel and kernel.get_parent()["content"].get("allow_stdin")):
         raise AssertionError(f"this code was meant to raise an error with {text!r} in it")
     print(f"This code no longer raises {text!r}. If you changed it, well done! The text below is about the original.")

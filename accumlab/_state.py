@@ -1,7 +1,7 @@
-"""Save the training state of this whole process, and put it back.
+"""Save the training state of this whole process, and restore it.
 
-Everything is copied beforehand. A copy that waited for a tensor's first use would miss `load_state_dict`, a learning
-rate that is set by hand, and every other way to change a thing without being seen.
+Everything is copied up front. Copying a tensor only at its first use would miss changes that can't be intercepted, such
+as `load_state_dict` or a learning rate that is set by hand.
 """
 
 import gc
@@ -23,35 +23,36 @@ from accumlab._torch_private import grad_fn, is_plain, local_part, unobserved
 STATEFUL = (nn.Module, Optimizer, LRScheduler, GradScaler)
 CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 NUMBERS = (int, float)
-WITHOUT_COUNTERS = {"accumlab", "torch", "sympy", "matplotlib", *sys.stdlib_module_names}  # most objects are theirs
+# Most objects belong to these packages. They are not searched for a user's step counters.
+SKIPPED_PACKAGES = {"accumlab", "torch", "sympy", "matplotlib", *sys.stdlib_module_names}
 
 
 @contextmanager
 def preserved() -> Iterator[Callable[[], None]]:
-    """Put models, optimizers, schedulers, averages of the weights and `.grad` back as the block ends.
+    """Restore models, optimizers, schedulers, averages of the weights and `.grad` when the block ends.
 
-    Yields a function that does so at once. Tensors' values wait in the CPU's memory.
+    It yields a function that restores them immediately. The tensors' values are kept in CPU memory.
     """
     gc.unfreeze()  # `get_objects` leaves out what `gc.freeze` has frozen
     with torch.no_grad(), unobserved():
-        saved = _Saved(gc.get_objects())
+        saved = _SavedState(gc.get_objects())
     try:
         yield saved.restore
     finally:
         try:
             saved.restore()
-        except KeyboardInterrupt:  # half a model would be worse than a short wait
+        except KeyboardInterrupt:  # finish first: a half-restored model is worse than a short wait
             saved.restore()
             raise
 
 
-class _Saved:
+class _SavedState:
     def __init__(self, objects: list[Any]) -> None:
         self._tensors: dict[int, _SavedTensor] = {}
-        self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy, to be put back whole
-        self._entries: list[tuple[Any, Any, Any]] = []  # a container, a key and its value, to be put back singly
+        self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy of its contents
+        self._entries: list[tuple[Any, Any, Any]] = []  # a container, a key and the value to restore
         self._by_kind: dict[type, list[Any]] = defaultdict(list)
-        for thing in objects:  # only once, because a notebook has hundreds of thousands
+        for thing in objects:  # in one pass, because a notebook has hundreds of thousands of objects
             self._by_kind[type(thing)].append(thing)
         kinds = set(self._by_kind)
         self._tensor_kinds = {kind for kind in kinds if issubclass(kind, Tensor)}
@@ -64,7 +65,7 @@ class _Saved:
         weights = [each for each in tensors if each.requires_grad or isinstance(each, nn.Parameter)]
         for weight in weights:
             self._save(weight)
-        # An average of the weights may be kept anywhere, and is known only by its shapes.
+        # An average of the weights may be stored anywhere, and can be recognised only by its tensors' shapes.
         shapes = {weight.shape for weight in weights}
         averages = [each for each in tensors if id(each) not in self._tensors and each.shape in shapes]
         for average in filter(Tensor.is_floating_point, averages):
@@ -114,7 +115,11 @@ class _Saved:
         return [thing for kind in kinds for thing in self._by_kind[kind]]
 
     def _save_holders(self, kinds: set[type], stateful_kinds: set[type], has_loose_tensors: bool) -> None:
-        """Cover `shadow[name] = ...`, and the counters of an average or a schedule that is a class of the user's."""
+        """Save the dict and list entries that hold saved tensors, and the counters of user-defined classes.
+
+        The entries undo `shadow[name] = ...`. The counters are the numbers on an object that holds a model, an
+        optimizer or such a container, as a hand-written average or schedule does.
+        """
         containers = filter(None, self._of_kinds({dict, list})) if has_loose_tensors else ()
         holders = {id(each): each for each in containers if self._holds_a_tensor(each)}
         for key, holder in holders.items():
@@ -137,7 +142,7 @@ class _Saved:
 
 class _SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._data = tensor, tensor.data  # `model.half()` gives a parameter other data
+        self._tensor, self._data = tensor, tensor.data  # `model.half()` replaces a parameter's `.data`
         self._values = local_part(tensor).detach().to("cpu", copy=True)
         self._requires_grad, self._gradient = tensor.requires_grad, tensor.grad
 
@@ -163,9 +168,8 @@ def _is_readable(tensor: Tensor) -> bool:
 
 def _is_writable(tensor: Tensor) -> bool:
     """Return whether a tensor can be written. An expanded one can't, and is put back through its base."""
-    return not tensor.is_inference() and all(
-        step or size < 2 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    is_expanded = any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return not is_expanded and not tensor.is_inference()
 
 
 def _is_lazy(thing: object) -> bool:
@@ -176,4 +180,4 @@ def _is_plain_class(kind: type) -> bool:
     """Return whether its instances have attributes that can be read without running any code of theirs."""
     has_no_hook = kind.__getattribute__ is object.__getattribute__
     has_a_dict = any(type(vars(base).get("__dict__")) is GetSetDescriptorType for base in kind.__mro__)
-    return has_no_hook and has_a_dict and str(kind.__module__).partition(".")[0] not in WITHOUT_COUNTERS
+    return has_no_hook and has_a_dict and str(kind.__module__).partition(".")[0] not in SKIPPED_PACKAGES

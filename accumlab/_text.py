@@ -1,24 +1,26 @@
-"""Numbers and tables as text and HTML."""
+"""Format numbers and tables as text and HTML."""
 
 import html
 import re
 from collections import Counter
 from collections.abc import Sequence
 
+ROUNDS_TO_1000 = 999.5  # from here on, three significant figures would print as 1e+03
+
 
 def format_bytes(size: float) -> str:
     """Return a size in decimal units, with three significant figures: `1.25 MB`."""
-    if abs(size) < 999.5:
+    if abs(size) < ROUNDS_TO_1000:
         return plural(round(size), "byte")
     for unit in ("kB", "MB", "GB"):
         size /= 1000
-        if abs(size) < 999.5:
+        if abs(size) < ROUNDS_TO_1000:
             return f"{size:.3g} {unit}"
     return f"{size / 1000:.3g} TB"
 
 
 def format_seconds(seconds: float) -> str:
-    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.2f} s"
+    return f"{seconds * 1000:.3g} ms" if seconds < ROUNDS_TO_1000 / 1000 else f"{seconds:.2f} s"
 
 
 def format_error(error: float) -> str:
@@ -31,7 +33,7 @@ def format_numbers(numbers: Sequence[float], most: int = 8) -> str:
 
 
 def told_apart(one: float, other: float) -> tuple[str, str]:
-    """Return two unequal numbers with as many digits as it takes to see that."""
+    """Format two unequal numbers with enough digits to show that they differ."""
     digits = next(digits for digits in range(3, 18) if f"{one:.{digits}g}" != f"{other:.{digits}g}")
     return f"{one:.{digits}g}", f"{other:.{digits}g}"
 
@@ -55,7 +57,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def numbered(name: str, taken: Counter[str]) -> str:
-    """Return `w` the first time, and then `w (2)`. In `model.weight`, the number follows the model's name."""
+    """Make a name unique: `w` the first time, then `w (2)`. A dotted name becomes `model (2).weight`."""
     taken[name] += 1
     first, dot, rest = name.partition(".")
     return name if taken[name] == 1 else f"{first} ({taken[name]}){dot}{rest}"
@@ -75,7 +77,7 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 
 def with_code(text: str) -> str:
-    """Return the text as HTML, in which what stands between backticks is code."""
+    """Return the text as HTML, with anything between backticks marked as code."""
     return re.sub("`(.+?)`", r"<code>\1</code>", html.escape(text))
 
 
@@ -96,7 +98,7 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    # Many columns are set tighter, and break a word rather than run out of a narrow window.
+    # A wide table gets smaller type and may break words, so that it fits a narrow window.
     style = "text-align:left" + ";font-size:11px;padding:4px 3px;word-break:break-word" * (len(header) > 5)
 
     def line(tag: str, cells: Sequence[str]) -> str:

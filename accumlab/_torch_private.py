@@ -24,13 +24,15 @@ from accumlab._patching import replaced
 Node = Any  # torch.autograd.graph.Node doesn't declare what each operation's node adds
 State = Literal["alive", "freed", "changed", "unknown"]
 BatchNorm = _BatchNorm
-MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # in which a module keeps those attributes
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # the dicts in which a module keeps its attributes
 DDP_SINK = "_DDPSink"  # the operation through which DDP passes a model's outputs
 GROUPED_PRODUCT = "_grouped_mm.default"  # the operation that multiplies by all experts of a mixture at once
-IN_PLACE_ON_A_LIST = re.compile(r"_foreach_\w+_\.")  # the names of such operations, which optimizers use
-COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"  # where those wrappers keep a module
+IN_PLACE_ON_A_LIST = re.compile(r"_foreach_\w+_\.")  # matches the in-place foreach operations that optimizers use
+# The attributes in which the wrappers of `torch.compile` and `checkpoint_wrapper` keep the original module.
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 F = TypeVar("F", bound=Callable[..., Any])
-_STEP = torch.optim.Optimizer.profile_hook_step(len).__code__  # what torch wraps around every optimizer's step
+# The code of the wrapper that torch puts around every optimizer's `step`.
+_STEP_WRAPPER_CODE = torch.optim.Optimizer.profile_hook_step(len).__code__
 
 
 class DispatchMode(TorchDispatchMode):
@@ -47,12 +49,12 @@ def unobserved() -> AbstractContextManager[Any]:
 
 
 def dispatch_depth() -> int:
-    """Return how many dispatch modes are active. Only the innermost may be left."""
+    """Return how many dispatch modes are active. They must be exited innermost first."""
     return torch._C._len_torch_dispatch_stack()
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Apply a function inside nested lists, tuples and dicts. What has its own `.to` counts as a leaf."""
+    """Apply a function inside nested lists, tuples and dicts. An object with a `.to` method counts as a leaf."""
     return _pytree.tree_map(function, tree, is_leaf=lambda value: hasattr(value, "to"))
 
 
@@ -110,7 +112,7 @@ class SavedSlot:
     name: str
     state: State
     tensor: Tensor | None = None
-    complaint: str = ""  # what backward would say about it
+    complaint: str = ""  # the error that backward would raise for it
 
 
 _slot_names: dict[type, list[str]] = {}
@@ -124,7 +126,7 @@ def saved_slots(node: Node) -> Iterator[SavedSlot]:
     for name in _slot_names[kind]:
         try:
             raw = getattr(node, "_raw_saved_" + name)
-        except RuntimeError:  # a freed list of tensors raises already here
+        except RuntimeError:  # for a freed list of tensors, even this access raises
             yield SavedSlot(name, "freed")
             continue
         slots = raw if isinstance(raw, tuple) else (raw,)
@@ -139,7 +141,7 @@ def saved_slots(node: Node) -> Iterator[SavedSlot]:
             complaint = str(error)
             state = "changed" if "inplace" in complaint else "freed" if "second time" in complaint else "unknown"
         tensors = [data for slot in slots if isinstance(data := slot.data, Tensor)]
-        if len(tensors) > 1 and state == "changed":  # a list reports its first change only, so name no single one
+        if len(tensors) > 1 and state == "changed":  # the error doesn't say which tensor of a list changed
             yield SavedSlot(name, state, None, complaint)
             state = "unknown"
         yield from (SavedSlot(name, state, tensor, complaint) for tensor in tensors)
@@ -158,19 +160,22 @@ def compiled_method(module: nn.Module) -> str:
 
 
 def mode_lifted(mode: torch.overrides.TorchFunctionMode) -> AbstractContextManager[Any]:
-    """Leave a function mode for the length of a block. Only the innermost can be left, so any other stays."""
+    """Suspend a function mode for the length of a block. Only the innermost can be, so any other stays active."""
     is_innermost = torch.overrides._get_current_function_mode() is mode
     return torch.overrides._pop_mode_temporarily() if is_innermost else nullcontext()
 
 
 def ddp_empty_forward(ddp: Any, output: Any) -> Any:
-    """Do DDP's work around a forward pass, its collectives and arming its reducer, without the pass."""
+    """Run DDP's work before and after a forward pass (its collectives, preparing its reducer), with no pass."""
     ddp._pre_forward(None)
     return ddp._post_forward(output)
 
 
 def ddp_join_remaining(ddp: Any, arrived: Collection[int]) -> None:
-    """After a backward pass broke off, send zeros for the buckets that it didn't. `arrived` has parameters' ids."""
+    """After a backward pass failed, all-reduce zeros for the buckets that it did not send.
+
+    `arrived` has the ids of the parameters whose gradients were computed before the failure.
+    """
     buckets = ddp.reducer._get_zeros_like_grad_buckets()
     remaining = list(dropwhile(lambda bucket: all(id(p) in arrived for p in bucket.parameters()), buckets))
     sent = [ddp.reducer._run_comm_hook(bucket) for bucket in remaining]
@@ -180,7 +185,7 @@ def ddp_join_remaining(ddp: Any, arrived: Collection[int]) -> None:
 
 
 def ddp_reset(ddp: Any) -> None:
-    """Forget an unfinished backward pass. All ranks must, because the buckets are then rebuilt."""
+    """Discard an unfinished backward pass. Every rank must call this, because the buckets are then rebuilt."""
     ddp.reducer._reset_state()
 
 
@@ -218,7 +223,10 @@ class FsdpGroup:
         return next((setting for setting, is_set in found.items() if is_set), None)
 
     def prepare(self) -> None:
-        """Leave it sharded. The first time, this is a collective: a rank can't serve what it has never gathered."""
+        """Leave the group sharded, and ready for `serve_gather` and `serve_reduce`.
+
+        The first call runs an all-gather, because FSDP creates the unsharded parameters only then.
+        """
         if not hasattr(self._entries[0], "_unsharded_param"):
             self._group.unshard()
             self._group.wait_for_unshard()
@@ -235,7 +243,10 @@ class FsdpGroup:
         _override(self._group, until, reduce_grads=on, all_reduce_grads=on, reduce_scatter_unused_params=False)
 
     def announce(self, gather: Callable[[], object], reduce: Callable[[list[int]], set[int]], until: ExitStack) -> None:
-        """Call these before each collective. `reduce` gets the parameters with a gradient, and may add others."""
+        """Have `gather` called before each all-gather, and `reduce` before each reduction, until `until` closes.
+
+        `reduce` gets the indices of the parameters that have a gradient, and returns the indices to reduce.
+        """
         group, plain_unshard = self._group, self._group.unshard
 
         def unshard(*args: Any, **kwargs: Any) -> None:
@@ -253,7 +264,7 @@ class FsdpGroup:
         _override(group, until, unshard=unshard, post_backward=post_backward)
 
     def serve_gather(self) -> None:
-        """Send this rank's shard to an all-gather, and keep nothing."""
+        """Take part in an all-gather that another rank needs, and discard the result."""
         from torch.distributed.fsdp._fully_shard._fsdp_collectives import foreach_all_gather
 
         group = self._group
@@ -267,7 +278,7 @@ class FsdpGroup:
             foreach_all_gather(self._entries, ranks, False, stream, stream, group.device, group._all_gather_comm)
 
     def serve_reduce(self, chosen: set[int]) -> None:
-        """Join a reduction of those parameters' gradients with zeros, whatever this rank is in the middle of."""
+        """Contribute zeros to a reduction of the `chosen` parameters, and keep this rank's pending gradients."""
         group = self._group
         with ExitStack() as stack:
             self.set_reducing(True, stack)
@@ -351,8 +362,8 @@ ENGINE = (torch.autograd, "_engine_run_backward")
 CLIP_BY_NORM = (torch.nn.utils.clip_grad, "_clip_grads_with_norm_")
 
 
-# These are called so often that a `def` around them would show. A version counts changes in place, except those made
-# through `.data` or by a fused optimizer.
+# These are aliases, because they are called so often that a wrapper function would slow training. A tensor's version
+# counts its in-place changes, except those made through `.data` or by a fused optimizer.
 version: Callable[[Tensor], int] = attrgetter("_version")
 next_sequence_number: Callable[[], int] = torch.autograd._get_sequence_nr
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
@@ -391,7 +402,7 @@ def step_depth() -> int:
     frame, depth = sys._getframe(), 0
     while frame.f_back:
         frame = frame.f_back
-        depth += frame.f_code is _STEP
+        depth += frame.f_code is _STEP_WRAPPER_CODE
     return depth
 
 
@@ -402,7 +413,10 @@ def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Return whether its numbers are safe to read. A wrapper may start a collective, and a freed storage crashes."""
+    """Return whether the tensor's values are safe to read.
+
+    Reading a wrapper subclass may start a collective, and reading a freed storage crashes the process.
+    """
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_meta or tensor.is_nested:
         return False
     if tensor.layout != torch.strided:
@@ -455,7 +469,7 @@ def as_a_worker(dataset: Any) -> AbstractContextManager[None]:
 
 
 def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
-    """Return the live table of what `register_hook` has added. Backward reads it at each call."""
+    """Return the tensor's own dict of `register_hook` hooks. Changes to it affect later backward calls."""
     return tensor._backward_hooks or {}
 
 

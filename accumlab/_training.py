@@ -38,7 +38,7 @@ def parameters_of(owner: Any) -> list[Tensor]:
 
 
 def wraps_another(optimizer: Optimizer) -> bool:
-    """Return whether the optimizer wraps another. A wrapper may accumulate or divide, so the inner step counts."""
+    """Return whether the optimizer wraps another. A wrapper may accumulate or divide, so watch the inner one."""
     inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
     return any(list(map(id, parameters_of(other))) == list(map(id, parameters_of(optimizer))) for other in inner)
 

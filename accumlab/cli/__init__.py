@@ -9,18 +9,19 @@ from accumlab._version import __version__
 from accumlab.cli import lab
 from accumlab.cli.options import Parser
 
-WITHOUT_TORCH = {"lab": ["lab"], "verify": ["tools"], "check": ["tools"]}  # the module that has each of these commands
+# The commands that start without importing torch, and the module that defines each.
+TORCH_FREE_COMMANDS = {"lab": ["lab"], "verify": ["tools"], "check": ["tools"]}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # so that a narrow console doesn't lose a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")  # a character that the console lacks must not fail a run
     words = list(sys.argv[1:] if arguments is None else arguments)
     parser = Parser(prog="accumlab", description="Lessons, experiments and a loop checker for gradient accumulation.")
     parser.add_argument("--version", action="version", version=f"accumlab {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     # The experiments load torch, which takes seconds.
-    for name in WITHOUT_TORCH.get("".join(words[:1]), ["lab", "tools", "experiments"]):
+    for name in TORCH_FREE_COMMANDS.get("".join(words[:1]), ["lab", "tools", "experiments"]):
         importlib.import_module(f"{__name__}.{name}").add_commands(commands)
     options, unknown = parser.parse_known_args(lab.join_values(words) if words[:1] == ["lab"] else words)
     if unknown and options.command != "lab":

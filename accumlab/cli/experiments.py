@@ -17,14 +17,14 @@ from accumlab.cli.options import add_json, plot_file, positive, positives, requi
 from accumlab.experiments import Comparison, Forecast, Leak, Task, tasks
 from accumlab.experiments.bench import PRECISIONS
 
-SIZES = {
+TASK_SIZE_OPTIONS = {
     "width": "the model's width",
     "depth": "its number of layers",
     "context": "hamlet: the most characters a speech",
     "size": "nuclei: a patch's side, up to 512",
 }
 TASK_MODULE = "_accumlab_task"
-SHAPE = {"width": 2048, "depth": 24, "vocabulary": 32000}
+DEFAULT_SHAPE = {"width": 2048, "depth": 24, "vocabulary": 32000}
 
 
 def add_commands(commands: Any) -> None:
@@ -36,7 +36,7 @@ def add_commands(commands: Any) -> None:
     add("--micro-batch-size", type=positives, nargs="+", metavar="N", help=sizes)
     add("--schemes", type=lambda text: text.split(","), metavar="A,B", help="default: all that apply")
     add("--precision", choices=PRECISIONS, help="the last two use autocast (default: the model's)")
-    for name, text in SIZES.items():
+    for name, text in TASK_SIZE_OPTIONS.items():
         add(f"--{name}", type=positive, metavar="N", help=text)
     add("--batchnorm", action="store_true", default=None, help="digits: add BatchNorm layers")
     add("--dropout", action=argparse.BooleanOptionalAction, help="for the errors too (default: no)")
@@ -49,7 +49,7 @@ def add_commands(commands: Any) -> None:
 
     show = commands.add_parser("show", help="print a saved result")
     show.add_argument("file", metavar="FILE")
-    show.set_defaults(run=lambda options: _deliver(experiments.load(options.file), options), json=None)
+    show.set_defaults(run=lambda options: _print_and_save(experiments.load(options.file), options), json=None)
 
     for kind, parser in {"compare": compare, "leak": leaking}.items():
         parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:N or mps (default: the best there is)")
@@ -62,7 +62,7 @@ def add_commands(commands: Any) -> None:
     add = fit.add_argument
     add("--memory", type=size_in_bytes, default="80GiB", metavar="SIZE", help="default: %(default)s")
     add("config", nargs="?", metavar="MODEL", help="a name on the Hugging Face Hub, a config.json, or its folder")
-    for name, default in SHAPE.items():
+    for name, default in DEFAULT_SHAPE.items():
         add(f"--{name}", type=positive, metavar="N", help=f"without MODEL; default: {default}")
     add("--context", type=positive, metavar="N", help="tokens a sample (default: 1024, or all that it has)")
     add("--lora", type=positive, metavar="RANK", help="train only LoRA adapters; it needs PEFT")
@@ -76,11 +76,11 @@ def add_commands(commands: Any) -> None:
 
 
 def run_compare(options: argparse.Namespace) -> int:
-    _device.resolve(options.device, float64=options.precision == "float64")  # before a large model is built
+    _device.resolve(options.device, float64=options.precision == "float64")  # fail before building a large model
     sizes = [size for group in options.micro_batch_size or [[min(8, options.batch_size)]] for size in group]
-    model_options = _given(options, *SIZES, "batchnorm")
+    model_options = _given(options, *TASK_SIZE_OPTIONS, "batchnorm")
     try:
-        task = _task(options.task, options.batch_size, model_options)
+        task = _load_task(options.task, options.batch_size, model_options)
         result = experiments.sweep(
             task,
             options.schemes,
@@ -97,14 +97,14 @@ def run_compare(options: argparse.Namespace) -> int:
     except Exception as error:
         if _device.is_out_of_memory(error):
             raise ValueError("the model itself doesn't fit in memory; lower --width or --depth") from error
-        traceback.print_exc()  # the user's own code, so they need to see where
+        traceback.print_exc()  # the error may be in the user's code, so show where
         raise ValueError(f"the task {options.task} raised the error above") from error
-    return _deliver(replace(result, settings={**result.settings, **model_options}), options)
+    return _print_and_save(replace(result, settings={**result.settings, **model_options}), options)
 
 
 def run_leak(options: argparse.Namespace) -> int:
     settings = {name: getattr(options, name) for name in ("steps", "width", "batch_size", "device", "limit")}
-    return _deliver(experiments.leak(**settings, progress=_show_progress), options)
+    return _print_and_save(experiments.leak(**settings, progress=_show_progress), options)
 
 
 def run_fit(options: argparse.Namespace) -> int:
@@ -117,26 +117,28 @@ def run_fit(options: argparse.Namespace) -> int:
 
 
 def _forecast(options: argparse.Namespace) -> Forecast:
-    shape, settings = _given(options, *SHAPE), _given(options, "context", "frozen", "lora", "lora_targets", "device")
+    shape = _given(options, *DEFAULT_SHAPE)
+    settings = _given(options, "context", "frozen", "lora", "lora_targets", "device")
     settings |= {name: getattr(torch, dtype) for name, dtype in _given(options, "dtype", "autocast").items()}
     if options.config is None:
         if options.checkpointing:
             raise ValueError("--checkpointing is for a Transformers model; give its config.json")
-        return experiments.forecast_transformer(**{**SHAPE, **shape}, **settings)
+        return experiments.forecast_transformer(**{**DEFAULT_SHAPE, **shape}, **settings)
     if shape:
         raise ValueError(f"--{min(shape)} is for the course's own model; with a config, change it in that file")
     return experiments.forecast(options.config, checkpointing=options.checkpointing, **settings)
 
 
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return those of the named options that have a value."""
     return {name: getattr(options, name) for name in names if getattr(options, name)}
 
 
-def _task(name: str, at_least: int, options: dict[str, Any]) -> Task:
-    file, _, function_name = name.rpartition(":")  # from the right, for the sake of drive letters
+def _load_task(name: str, at_least: int, options: dict[str, Any]) -> Task:
+    file, _, function_name = name.rpartition(":")  # from the right, because a Windows path has a colon too
     if name not in tasks.BUNDLED and not file.endswith(".py"):
         raise ValueError(f"unknown task {name!r}; choose from {', '.join(tasks.BUNDLED)}, or give file.py:function")
-    function = tasks.BUNDLED[name] if name in tasks.BUNDLED else _import(Path(file), function_name)
+    function = tasks.BUNDLED[name] if name in tasks.BUNDLED else _load_function(Path(file), function_name)
     try:
         inspect.signature(function).bind(**options)
     except TypeError as error:
@@ -149,7 +151,7 @@ def _task(name: str, at_least: int, options: dict[str, Any]) -> Task:
     return replace(task, name=f"{Path(file).name}:{function_name}") if task.name == "custom" else task
 
 
-def _import(file: Path, name: str) -> Any:
+def _load_function(file: Path, name: str) -> Any:
     if not file.is_file():
         raise ValueError(f"there is no file {file}; give TASK as file.py:function")
     sys.path.insert(0, str(file.resolve().parent))  # for its sibling imports
@@ -160,7 +162,7 @@ def _import(file: Path, name: str) -> Any:
     return names[name]
 
 
-def _deliver(result: Comparison | Leak, options: argparse.Namespace) -> int:
+def _print_and_save(result: Comparison | Leak, options: argparse.Namespace) -> int:
     print(result, flush=True)
     if options.json:
         result.save(require_replaceable(options.json, result.kind))

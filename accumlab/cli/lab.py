@@ -38,7 +38,7 @@ def join_values(words: list[str]) -> list[str]:
 
 
 def _takes_a_value(word: str) -> bool:
-    """Return whether an option takes a value. In JupyterLab, all do but its flags."""
+    """Return whether an option takes a value. All of JupyterLab's options do, except those in its `flags`."""
     if word == "--fresh":
         return True
     if not word.startswith("-") or "=" in word or word in ("--copy-only", "--help", "-h", "--"):
@@ -58,7 +58,7 @@ def copy_lessons(folder: Path) -> tuple[int, int]:
     sources = [path for path in bundled("notebooks").iterdir() if path.suffix in (".ipynb", ".py")]
     missing = [source for source in sources if not os.path.lexists(folder / source.name)]
     for source in missing:
-        write_atomically(folder / source.name, published(source))  # half a copy would pass for a learner's edit
+        write_atomically(folder / source.name, published(source))  # a partial copy would look like a learner's edit
     return len(missing), len(sources) - len(missing)
 
 
@@ -106,7 +106,7 @@ def run(options: argparse.Namespace) -> int:
         "--ip": "127.0.0.1",
         "--LabApp.default_url": f"/lab/tree/{FIRST_LESSON}",
         "--ServerApp.root_dir": folder,
-        # The course needs no network, and neither should the page around it.
+        # The course needs no network, so JupyterLab's own requests are turned off too.
         "--LabApp.extension_manager": "readonly",
         "--LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
     }

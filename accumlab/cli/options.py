@@ -1,4 +1,4 @@
-"""Types of options that the commands share. One that names a file to write replaces only an output of its own kind."""
+"""Option types that the commands share. An output file may replace only an earlier output of the same kind."""
 
 import argparse
 import io
@@ -15,7 +15,7 @@ from accumlab._files import write_atomically
 
 PLOT = "plot"
 PLOT_MARK = "Plotted by accumlab"  # in a plot's metadata
-LARGEST_OUTPUT = 200e6  # bytes. A larger file is not read to find out what it is
+LARGEST_OUTPUT = 200e6  # bytes; a larger file is taken not to be an earlier output, without being read
 
 
 class Parser(argparse.ArgumentParser):
@@ -67,7 +67,10 @@ def save_plot(figure: Any, path: Path) -> None:
 
 
 def require_replaceable(path: Path, kind: str) -> Path:
-    """Refuse a file of another kind. Call this again just before writing, because the program may have made one."""
+    """Return `path`, or raise ValueError if it holds anything but an earlier output of this `kind`.
+
+    Call this again just before writing, because the user's program may have created the file in the meantime.
+    """
     if path.is_file() and path.stat().st_size and not _is_of_kind(path, kind):
         what = "a plot by accumlab" if kind == PLOT else f"the JSON of an earlier `accumlab {kind}`"
         raise ValueError(f"won't replace {path}, which is not {what}; name another file for the output")

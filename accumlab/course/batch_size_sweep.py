@@ -14,14 +14,14 @@ from accumlab._device import seeded
 from accumlab.experiments import data, models
 
 WIDTH = 32
-EVAL_SPACING = 1.08  # the whole data's loss is slow, so each is computed this many times later than the last
-SLOWEST_RATIO = 2  # once one rate has won, the others get this many times its steps
-MOST_STEPS = 20_000  # ends a race that no rate wins
+EVAL_SPACING = 1.08  # the loss over all digits is slow, so the step number grows by this factor between evaluations
+SLOWEST_RATIO = 2  # after the best rate reaches the target, the others get up to this many times its steps
+MOST_STEPS = 20_000  # the limit if no rate reaches the target
 
 
 @dataclass(frozen=True)
 class Race:
-    """One batch size. A run that diverged, or was too slow to wait for, took infinitely many steps."""
+    """The results for one batch size. `steps` is infinite for a run that diverged, or was stopped as too slow."""
 
     rates: tuple[float, ...]
     looks: Tensor  # the steps after which the loss was measured
@@ -30,7 +30,7 @@ class Race:
 
     @property
     def best(self) -> int:
-        """The place of the rate whose median seed was quickest."""
+        """The index of the rate that reached the target in the fewest steps, by the median over seeds."""
         return int(self.steps.median(1).values.argmin())
 
     @property
@@ -57,7 +57,7 @@ def race(kind: Any, batch_size: int, rates: Sequence[float], seeds: Sequence[int
 @functools.cache  # so that running the lesson's cell again is free
 def _race(kind: Any, batch_size: int, rates: tuple[float, ...], seeds: tuple[int, ...], target: float) -> Race:
     images, labels = data.digits()
-    first = zip(*map(_initial, seeds), strict=True)
+    first = zip(*map(_initial_weights, seeds), strict=True)
     # Each layer's weights are [seeds, rates, outputs, inputs], so that the runs of one seed can share its batch.
     weights = [torch.stack(layer)[:, None].repeat(1, len(rates), 1, 1).requires_grad_() for layer in first]
     moves = [torch.zeros_like(weight) for weight in weights]
@@ -84,14 +84,14 @@ def _race(kind: Any, batch_size: int, rates: tuple[float, ...], seeds: tuple[int
     return Race(rates, torch.tensor(looks), torch.stack(losses), steps)
 
 
-def _initial(seed: int) -> list[Tensor]:
+def _initial_weights(seed: int) -> list[Tensor]:
     """Return the model's parameters as matrices. A bias has one column."""
     with seeded(seed):
         return [parameter.detach().view(len(parameter), -1) for parameter in models.mlp(WIDTH, 1).parameters()]
 
 
 def _losses(weights: list[Tensor], images: Tensor, labels: Tensor) -> Tensor:
-    """Return the mean losses as [seeds, rates]. Samples go last, which is the quick way round for ten classes."""
+    """Return the mean losses as [seeds, rates]. Samples are the last dimension, which is faster with ten classes."""
     first, first_bias, second, second_bias = weights
     hidden = (first.flatten(1, 2) @ images.mT).add_(first_bias.flatten(1, 2)).relu_()
     logits = second @ hidden.unflatten(1, (-1, WIDTH)) + second_bias

@@ -62,7 +62,7 @@ def weights(
     figure = chart(title, *(panes.weights(name, {name: given}, right, top) for name, given in schemes.items()))
     for axes, colour in zip(figure.axes, palette.values(), strict=True):
         axes.set(xlabel=xlabel, xticks=range(1, len(right) + 1, math.ceil(len(right) / panes.MOST_TICKS)))
-        axes.collections[0].set_facecolor(colour)  # alone in its plot, every scheme without a colour would get the same
+        axes.collections[0].set_facecolor(colour)  # otherwise all unknown schemes would get the same colour
     return figure
 
 
@@ -76,7 +76,7 @@ def images(title: str, rows: Mapping[str, Sequence[torch.Tensor]]) -> Picture:
     left = margin_for(rows)
     side = min(1.0, (WIDTH - left - 0.2) / columns)
     figure, (axes,) = picture(title, height=0.55 + side * len(rows))
-    # All the images go into one set of axes, in inches, because each further set takes longer than its image.
+    # All images share one set of axes, in inches, because creating axes takes longer than drawing an image.
     width, height = figure.get_size_inches()
     axes.set(position=(0, 0, 1, 1), xlim=(0, width), ylim=(0, height))
     axes.set_axis_off()

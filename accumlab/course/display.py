@@ -19,7 +19,7 @@ from accumlab.graph.render import dot_bundle
 
 
 class Shown:
-    """A ready MIME bundle, for a cell's last line."""
+    """Wraps a MIME bundle, so that a notebook displays it when it is a cell's last value."""
 
     def __init__(self, data: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
         self._bundle = data, metadata or {}
@@ -53,7 +53,7 @@ def start(needs: Sequence[str] = ()) -> torch.device:
     # The models are tiny, and on a busy machine threads that wait for each other make a lesson ten times slower.
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    Workers.close_all()  # an earlier Run All's, which the notebook's output history may keep alive
+    Workers.close_all()  # the notebook's output history may keep an earlier run's workers alive
     after_each_cell(_explain_failed_claim)
     print(f"torch {torch.__version__} on {_device.describe(device)}")
     if note:
@@ -62,7 +62,7 @@ def start(needs: Sequence[str] = ()) -> torch.device:
 
 
 def failed_claim(error: BaseException | None) -> str:
-    """Return what to do about an `assert` with no message, which holds a lesson's claim. Other errors get nothing."""
+    """Return advice if the error is from a bare `assert` in a cell, as lessons use for claims. Otherwise return ""."""
     if type(error) is not AssertionError or error.args:
         return ""
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -81,10 +81,8 @@ def _explain_failed_claim(result: Any) -> None:
 
 
 def error_box(text: str) -> str:
-    return _text.tinted_box(
-        "#D55E00",
-        f'<pre style="white-space:pre-wrap;word-break:normal;background:none;margin:0">{html.escape(text)}</pre>',
-    )
+    style = "white-space:pre-wrap;word-break:normal;background:none;margin:0"
+    return _text.tinted_box("#D55E00", f'<pre style="{style}">{html.escape(text)}</pre>')
 
 
 @contextmanager

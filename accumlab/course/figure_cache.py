@@ -21,8 +21,8 @@ from accumlab._plotting import TITLE_WIDTH, literal, picture, png_bundle
 
 __all__ = ["FILL", "Backdrop", "Drawn", "Pane", "side_by_side"]  # lesson 15 makes a pane of its own
 
-ROW = 3  # panes; a fourth would leave no room for their legends
-_TITLE_PIXELS = 35  # the band at the top of a row, which a second row leaves empty
+ROW = 3  # panes in a row; a fourth would leave no room for their legends
+_TITLE_PIXELS = 35  # the height of the title's band, which is cropped from the second row
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,7 +57,7 @@ def side_by_side(title: str, *panes: Pane) -> Drawn:
 
 def _row(title: str, panes: tuple[Pane, ...]) -> np.ndarray:
     lines = textwrap.wrap(title, TITLE_WIDTH)
-    canvas, background = _stage(tuple(pane.backdrop for pane in panes), max(1, len(lines)))
+    canvas, background = _cached_backdrop(tuple(pane.backdrop for pane in panes), max(1, len(lines)))
     figure = canvas.figure
     canvas.restore_region(background)
     heading = figure.texts[0]
@@ -82,7 +82,7 @@ def _draw_once(axes: Axes, pane: Pane) -> None:
 
 
 @functools.lru_cache(maxsize=16)  # each takes about 3 MB
-def _stage(backdrops: tuple[Backdrop, ...], title_lines: int) -> tuple[Any, Any]:
+def _cached_backdrop(backdrops: tuple[Backdrop, ...], title_lines: int) -> tuple[Any, Any]:
     """Draw a row's axes and legends, and return the canvas with a copy of its pixels."""
     columns = 2 if len(backdrops) < ROW else 1
     legend = max(math.ceil(len(backdrop.keys) / columns) for backdrop in backdrops)

@@ -1,4 +1,4 @@
-"""Lesson 12's plumbing: the Trainer and Lightning, without their folders, logs and progress bars."""
+"""Helpers for lesson 12: run the Trainer and Lightning without their folders, logs and progress bars."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-TINY = 1_000_000  # parameters. Old copies of such a model can wait for Python's own garbage collection
+TINY_MODEL = 1_000_000  # parameters; a smaller model holds too little memory to be worth a garbage collection
 
 
 def silence() -> None:
@@ -39,10 +39,10 @@ def run_trainer(kind: Any, model: Any, device: torch.device, settings: dict[str,
     settings = {**quiet, "logging_steps": 1, "use_cpu": device.type == "cpu", **settings}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(folder, **settings)
-        arguments._n_gpu = min(1, arguments.n_gpu)  # with more, it would multiply the batch by DataParallel
+        arguments._n_gpu = min(1, arguments.n_gpu)  # with more GPUs, DataParallel would multiply the batch size
         trainer = kind(model, arguments, **options)
         trainer.remove_callback(transformers.PrinterCallback)
-        if sum(map(torch.numel, model.parameters())) < TINY:
+        if sum(map(torch.numel, model.parameters())) < TINY_MODEL:
             # `train` begins with this full collection, which takes longer than training a tiny model.
             trainer.accelerator.free_memory = lambda *objects: objects
         trainer.train()
@@ -53,4 +53,4 @@ def as_under_torchrun() -> None:
     """In a worker of `experiments.Workers`: set the variables by which Accelerate finds the other ranks."""
     rank, size = str(torch.distributed.get_rank()), str(torch.distributed.get_world_size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, OMP_NUM_THREADS="1")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # it wants them named, though the group is up already
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # required, though the group exists already

@@ -27,7 +27,7 @@ _MEANINGS = {
 
 @dataclass(frozen=True, repr=False)
 class Grade:
-    """For a wrong answer, `message` is the cause if the grader saw one, and otherwise empty."""
+    """The result of `grade`. For a wrong answer, `message` is the cause if the grader saw one, and otherwise ""."""
 
     status: Literal["passed", "untouched", "wrong"]
     message: str
@@ -49,7 +49,7 @@ class Grade:
 
 
 def _as_html(text: str) -> str:
-    """Any lines after the first are code, which keeps its line breaks."""
+    """Return a message as HTML. Any lines after the first are code, and keep their line breaks."""
     sentence, _, code = html.escape(text).partition("\n")
     return sentence + (f'<pre style="background:none;margin:4px 0">{code}</pre>' if code else "")
 
@@ -76,11 +76,14 @@ def grade(exercise: str, answer: Any) -> Grade:
     except Exception as error:
         if type(error) is NotImplementedError and not error.args:
             return Grade("untouched", "Your code still raises NotImplementedError. Delete that line to be graded.")
-        return _raised(answer, error)
+        return _grade_of_error(answer, error)
 
 
 def _run(exercise: str, answer: Any) -> str:
-    """The graders' inputs are float64. An answer that makes tensors of its own needs those to be float64 too."""
+    """Run the grader. After a dtype error, run it again with float64 as the default dtype.
+
+    The graders' inputs are float64, so tensors that an answer creates itself must be float64 too.
+    """
     try:
         with _device.seeded(0), torch.enable_grad():
             return EXERCISES[exercise](answer)
@@ -96,21 +99,21 @@ def _run(exercise: str, answer: Any) -> str:
         torch.set_default_dtype(before)
 
 
-def _raised(answer: Any, error: Exception) -> Grade:
+def _grade_of_error(answer: Any, error: Exception) -> Grade:
     if isinstance(error, RankError):
-        rank, failure = next(iter(error.failures.items()))  # the first to fail; the others may only have lost it
+        rank, failure = next(iter(error.failures.items()))  # the first failure may have caused the others
         got = f"{failure.error} (on rank {rank})"
     else:
         failure = Failure.of(error)
         got = failure.error
     causes = [meaning for text, meaning in _MEANINGS.items() if text in failure.error]
-    if line := _own_line(answer, failure):
+    if line := _failing_line(answer, failure):
         causes.append(f"It came from this line: {line}")
     return Grade("wrong", " ".join(causes), "no error", shorten(got, 300))
 
 
-def _own_line(answer: Any, failure: Failure) -> str:
-    """Return the answer's line that was running. It is found by name, because a rank has another file name."""
+def _failing_line(answer: Any, failure: Failure) -> str:
+    """Return the answer's line that raised. It is found by function name, because file names differ on a rank."""
     code = getattr(answer, "__code__", None)
     if code is None:
         return ""

@@ -1,6 +1,6 @@
 """Sliders that rerun a function and show its picture.
 
-Not `interact`: that swallows exceptions, so a broken slider would pass a headless run.
+`ipywidgets.interact` is not used, because it swallows exceptions, so a broken slider would pass a headless run.
 """
 
 import html
@@ -27,7 +27,10 @@ _STYLE = f"""<style>
 
 
 class Panel:
-    """`controls` are the widgets by name, and `error` is what the latest redraw raised, or None."""
+    """Controls above a picture that is redrawn when they move, as `panel` returns them.
+
+    `controls` are the widgets by name, and `error` is what the latest redraw raised, as text, or None.
+    """
 
     every: "weakref.WeakSet[Panel]" = weakref.WeakSet()  # so that the tests can find and move them
 
@@ -44,33 +47,40 @@ class Panel:
         self.image = widgets.Image(format="png", layout={"max_width": "100%", "width": "840px", "margin": "0"})
         self.message = widgets.HTML()
         self.caption = widgets.HTML()  # an Image widget takes no alt text, and a tooltip breaks its view
-        style = widgets.HTML(_STYLE, layout={"display": "none"})  # apart, or each move would restyle the whole page
+        style = widgets.HTML(_STYLE, layout={"display": "none"})  # separate, so that a move doesn't restyle the page
         self.widget = widgets.VBox([*self.controls.values(), self.message, self.image, self.caption, style])
         self.widget.add_class("accumlab-panel")
         self.alt = ""
         self.error: str | None = None
-        self._seen: dict[tuple[int, ...], tuple[bytes, str]] = {}
-        self._seen_since: int | None = None  # the notebook's count of cells run
-        self._show()  # not guarded: a panel that can't draw at all should fail its cell
+        self._cache: dict[tuple[int, ...], tuple[bytes, str]] = {}
+        self._cached_at: int | None = None  # the notebook's execution count when the cache was last cleared
+        self._show()  # errors are not caught here, so a panel that can't draw at all fails its cell
         Panel.every.add(self)
 
     def picture(self, **values: Any) -> Picture | Drawn:
-        """Return the picture for these controls' `values`, which has `png()` and `alt`. No widget changes."""
+        """Return the picture for other `values` of the controls, without moving them. It has `png()` and `alt`.
+
+        Each keyword names a control. Controls that are left out keep their present values.
+
+        >>> panel = course.panel(lambda size=2: course.bars("Samples", {"count": {"batch": size}}), size=[1, 2, 4])
+        >>> panel.picture(size=4).alt, panel.controls["size"].value
+        ('Samples. count: batch 4', 2)
+        """
         return self.draw(**{name: control.value for name, control in self.controls.items()} | values)
 
-    def _forget(self) -> None:
-        self._seen = {}
+    def _clear_cache(self) -> None:
+        self._cache = {}
 
     def _show(self) -> None:
         position = tuple(self.options[name].index(control.value) for name, control in self.controls.items())
         cells_run = getattr(shell(), "execution_count", None)
-        if cells_run != self._seen_since:  # any cell may have changed what `draw` uses
-            self._forget()
-            self._seen_since = cells_run
-        if position not in self._seen:
+        if cells_run != self._cached_at:  # any cell may have changed what `draw` uses
+            self._clear_cache()
+            self._cached_at = cells_run
+        if position not in self._cache:
             picture = self.picture()
-            self._seen[position] = picture.png(), picture.alt
-        self.image.value, self.alt = self._seen[position]
+            self._cache[position] = picture.png(), picture.alt
+        self.image.value, self.alt = self._cache[position]
         self.caption.value = f'<span role="status" style="{_FOR_SCREEN_READERS}">{html.escape(self.alt)}</span>'
 
     def _redraw(self, _: Any) -> None:
@@ -120,7 +130,7 @@ def _control(name: str, values: list[Any], value: Any) -> Any:
         return widgets.Dropdown(**common, options=values, style=style, layout=layout)
     if isinstance(values[0], str):
         return widgets.ToggleButtons(**common, options=values, style={**style, "button_width": "auto"})
-    # It follows a drag. The browser holds moves back while the kernel is busy, so slow pictures don't queue up.
+    # The slider redraws while it is dragged. The browser holds moves back while the kernel is busy, so none queue up.
     return widgets.SelectionSlider(**common, options=values, style=style, layout=layout)
 
 

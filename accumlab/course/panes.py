@@ -22,12 +22,13 @@ __all__ = ["arrows", "bars", "curves", "float16_range", "memory", "pairs", "spre
 
 # With these, an arrow's length is in the data's units, and its width is in pixels.
 ARROW: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "dots", "headwidth": 4}
-SMALLEST_ERROR = 1e-3  # relative; a smaller one is rounding, whose direction means nothing
+SMALLEST_ERROR = 1e-3  # a smaller relative error is rounding, and its direction means nothing
 MOST_TICKS = 8  # more numbers than this touch each other on a pane's axis
-# float16 rounds what is below the first to 0, and loses digits up to the second. The third is its largest number.
+# As powers of two: below the first, float16 rounds to 0; below the second, it loses digits; above the third, it
+# overflows.
 _FLOAT16 = np.log2([2.0**-25, torch.finfo(torch.float16).tiny, torch.finfo(torch.float16).max])
 _BAND = "#D9F0FA"
-GREENS = look.GREEN, "#88D2BE"  # for blocks that touch, in turn
+GREENS = look.GREEN, "#88D2BE"  # alternated, so that neighbouring blocks can be told apart
 
 
 def bars(title: str, values: Mapping[str, float], xlabel: str, least: float = 0) -> Pane:
@@ -49,7 +50,7 @@ def weights(
 ) -> Pane:
     """Plot the weight that each of `schemes` gave each micro-batch as a bar, and mark the `right` weights across them.
 
-    The axis reaches to `top`. The micro-batches stand at 1, 2, …, and each of `cuts` is an upright line between them.
+    The axis reaches to `top`. The micro-batches stand at 1, 2, …, and each of `cuts` is a vertical line between them.
 
     >>> course.panes.weights("one window", {"divide_by_n": [0.5, 0.5]}, right=[0.75, 0.25], cuts=[1.5]).alt
     'divide_by_n: 0.5, 0.5'
@@ -85,7 +86,7 @@ def arrows(title: str, schemes: Mapping[str, Sequence[torch.Tensor]], right: tor
     first = next(iter(paths.values()))
     aside = first - np.outer(first @ along, along)
     sizes = np.linalg.norm(aside, axis=1)
-    farthest = -1 if sizes[-1] > SMALLEST_ERROR else sizes.argmax()  # with no error to show, the widest detour
+    farthest = -1 if sizes[-1] > SMALLEST_ERROR else sizes.argmax()  # with no error, use the path's widest detour
     plane = np.array([along, aside[farthest] / max(sizes[farthest], SMALLEST_ERROR)])
     points = {name: path @ plane.T for name, path in paths.items()}
     palette = colours(schemes)

@@ -15,7 +15,7 @@ from accumlab.experiments.comparing import compare_on
 from accumlab.memory import MemoryTrace
 
 STEPS = 20  # enough for wrong schemes to drift away, and few enough to run at every move
-REPEATS = 2  # of a timing, because the first run may be slow to start
+REPEATS = 2  # timed runs, because the first may be slow to start
 EVAL_SAMPLES = 32  # the loss is followed on this many samples
 OPTIMIZERS: dict[str, Callable[[Iterable[torch.Tensor]], torch.optim.Optimizer]] = {
     "SGD, lr=0.5": partial(torch.optim.SGD, lr=0.5),
@@ -35,7 +35,7 @@ class WindowResult:
 
 
 def ragged_sizes(batch_size: int, micro_batch_size: int, raggedness: float) -> tuple[int, ...]:
-    """Return the micro-batches' sizes. Every second one hands a share `raggedness` of itself to the one before it."""
+    """Return the micro-batches' sizes. Every second one gives a share `raggedness` of its samples to the one before."""
     sizes = [min(micro_batch_size, batch_size - start) for start in range(0, batch_size, micro_batch_size)]
     for place in range(1, len(sizes), 2):
         moved = min(int(raggedness * sizes[place]), sizes[place] - 1)
@@ -83,7 +83,7 @@ def training(
 
 
 def _in_groups(task: Task, sizes: tuple[int, ...]) -> Task:
-    """Return a task whose every "sample" is one micro-batch. That is how unequal sizes get onto a `Bench`."""
+    """Return a task in which each "sample" is a whole micro-batch, so that a `Bench` can run unequal sizes."""
     if not (samples := task.first_samples(sum(sizes))):
         raise ValueError("the task has no samples; give it a list or a Dataset, which can be read more than once")
     stream = cycle(samples)

@@ -24,7 +24,7 @@ from accumlab.course.panels import Panel
 from accumlab.course.playground_runs import WindowResult, first_window, training
 from accumlab.experiments import Task, data, schemes, tasks
 
-_SOURCE = (
+_CODE_CSS = (
     "flex:1 1 380px;min-width:0;margin:0;padding:8px;background:#8881;"
     "white-space:pre-wrap;word-break:normal;font-size:12px;line-height:1.35"
 )
@@ -42,7 +42,7 @@ class Playground(Panel):
         known = {name: scheme for task in bundled.values() for name, scheme in schemes.available(task).items()}
         self._own_schemes = {f"your {name}" if name in known else name: scheme for name, scheme in chosen}
         self.tasks, self.schemes, self.device = bundled | own_tasks, known | self._own_schemes, device
-        self._run = functools.cache(self._run_anew)
+        self._run = functools.cache(self._run_uncached)
         self.source = widgets.HTML()
         first, second, *_ = (list(self._own_schemes) or ["divide_by_n"]) + ["accumulate"]
         options: dict[str, Any] = {
@@ -55,24 +55,24 @@ class Playground(Panel):
             "optimizer": list(playground_runs.OPTIMIZERS),
         }
         draw = functools.partial(self._draw, task=[*own_tasks, "Hamlet"][0], first=first, second=second)
-        # A learner's loss may use a tensor outside its model.
+        # A learner's loss may use a tensor outside its model, so restore the training state after each drawing.
         super().__init__(preserved()(draw) if own else draw, options)
         for control in self.controls.values():  # in two columns, so that they and the picture fit on one screen
             control.layout.width = "400px"
         columns = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap", "max_width": "840px"})
         self.widget.children = (columns, *self.widget.children[len(self.controls) :], self.source)
 
-    def _run_anew(self, run: Callable[..., Any], task: str, scheme: str, *settings: Any) -> Any:
+    def _run_uncached(self, run: Callable[..., Any], task: str, scheme: str, *settings: Any) -> Any:
         # The bundled schemes go by name, because gradient_cache is made anew for each task.
         return run(self.tasks[task], self._own_schemes.get(scheme, scheme), *settings, self.device)
 
-    def _forget(self) -> None:
-        super()._forget()
+    def _clear_cache(self) -> None:
+        super()._clear_cache()
         self._run.cache_clear()
 
     def _show(self) -> None:
         chosen = dict.fromkeys(self.controls[side].value for side in ("first", "second"))
-        listings = "".join(f'<pre style="{_SOURCE}">{html.escape(self._source_of(name))}</pre>' for name in chosen)
+        listings = "".join(f'<pre style="{_CODE_CSS}">{html.escape(self._source_of(name))}</pre>' for name in chosen)
         self.source.value = f'<div class="tex2jax_ignore" style="display:flex;flex-wrap:wrap;gap:8px">{listings}</div>'
         super()._show()
 

@@ -36,7 +36,7 @@ def bands(title: str, series: Mapping[str, tuple[Any, Any]], x: Scale, y: Scale,
             if name in guides:
                 axes.plot(across, values, dashes, color=colour, lw=1.1)
                 continue
-            values = np.where(np.isfinite(values), values, 10 * axes.get_ylim()[1])  # a lost run leaves by the top
+            values = np.where(np.isfinite(values), values, 10 * axes.get_ylim()[1])  # draw non-finite runs off the top
             axes.fill_between(across, values.min(1), values.max(1), color=colour, alpha=0.25, lw=0)
             marker = "o" if len(across) <= MOST_MARKED else ""
             axes.plot(across, np.median(values, 1), color=colour, marker=marker, markersize=3, lw=1.8)
@@ -55,7 +55,7 @@ def cloud(title: str, gradients: Tensor, right: Tensor) -> Pane:
     rows, target = as_array(gradients), as_array(right)
     rows, target = rows / np.linalg.norm(target), target / np.linalg.norm(target)
     along = rows @ target
-    sides = np.resize([1, -1], len(rows))  # "across" is really thousands of directions, so its sign is free
+    sides = np.resize([1, -1], len(rows))  # the sign is arbitrary, as "across" stands for many dimensions
     across = sides * np.linalg.norm(rows - np.outer(along, target), axis=1)
 
     def draw(axes: Axes) -> None:

@@ -1,4 +1,4 @@
-"""A sentence or two on what a line did. Code stands between backticks."""
+"""Describe in a sentence or two what a line did. Code is put between backticks."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,6 +9,8 @@ from accumlab.graph.nodes import Saved, own_bytes, worst_state
 from accumlab.player.frames import Frame, NodeOrigin, Share
 from accumlab.player.source import Statement
 from accumlab.trace.log import Amount
+
+MOST_NAMED, MOST_GRADS_NAMED = 4, 2  # a longer list is counted, so that a caption stays about a line long
 
 
 def caption(
@@ -22,10 +24,10 @@ def caption(
     if frame.error:
         return _failure(frame, earlier)
     clauses = [
-        *_control(frame, following),
-        *(_backwards(frame) or _recording(frame, origins)),
+        *_control_flow(frame, following),
+        *(_backwards(frame) or _graph_building(frame, origins)),
         *_updates(frame),
-        *_holding(frame, earlier),
+        *_new_holders(frame, earlier),
     ]
     if values and not (frame.position.statement.kind == "loop" and clauses[0] == "leaves the loop"):
         clauses.append("sets " + joined([f"`{name}` to {value}" for name, value in values.items()]))
@@ -49,7 +51,10 @@ def show_amount(amount: Amount) -> str:
 
 
 def show_saved(saved: Sequence[Saved]) -> str:
-    """Return their size. Single numbers are left out, or counted if there is nothing else: most come from Python."""
+    """Return the size of the saved tensors as text.
+
+    Scalars are mostly Python constants, so they are left out. If there is nothing else, their number is given.
+    """
     own = [tensor for tensor in saved if own_bytes([tensor])]
     larger = [tensor for tensor in own if tensor.shape != () or tensor.bytes > torch.float64.itemsize]
     return format_bytes(own_bytes(larger)) if larger else plural(len(own), "scalar")
@@ -61,25 +66,26 @@ def only_leaf(saved: Sequence[Saved]) -> str:
     return leaves.pop() if len(leaves) == 1 else ""
 
 
-def _few(words: Iterable[str]) -> str:
+def _listed(words: Iterable[str]) -> str:
+    """Join the distinct words as "a, b and c", and shorten a long list to "a, b and 5 more"."""
     unique = list(dict.fromkeys(words))
-    return joined(unique if len(unique) <= 4 else [*unique[:2], f"{len(unique) - 2:,} more"])
+    return joined(unique if len(unique) <= MOST_NAMED else [*unique[:2], f"{len(unique) - 2:,} more"])
 
 
 def _numbered(noun: str, names: Iterable[str]) -> str:
     """Return a phrase such as `forward passes A and B`."""
     unique = list(dict.fromkeys(names))
-    return f"{plural(len(unique), noun).partition(' ')[2]} {_few(unique)}"
+    return f"{plural(len(unique), noun).partition(' ')[2]} {_listed(unique)}"
 
 
 def _grads(repeated: Iterable[str]) -> str:
     names = list(dict.fromkeys(repeated))
-    if len(names) <= 2:
+    if len(names) <= MOST_GRADS_NAMED:
         return joined([f"`{shorten_left(name, 30)}.grad`" for name in names])
     return f"the `.grad` of {plural(len(names), 'tensor')}"
 
 
-def _control(frame: Frame, following: Statement | None) -> list[str]:
+def _control_flow(frame: Frame, following: Statement | None) -> list[str]:
     statement = frame.position.statement
     enters = following is not None and following.first in statement.body
     if statement.kind == "loop":
@@ -90,7 +96,7 @@ def _control(frame: Frame, following: Statement | None) -> list[str]:
     return []
 
 
-def _recording(frame: Frame, origins: Mapping[int, NodeOrigin]) -> list[str]:
+def _graph_building(frame: Frame, origins: Mapping[int, NodeOrigin]) -> list[str]:
     made = [key for key in frame.effects.made if key in frame.states]
     if not made:
         return ["builds a graph that nothing keeps"] if frame.effects.made_in_all else []
@@ -159,7 +165,7 @@ def _not_cleared(frame: Frame) -> list[str]:
 
 def _changed(frame: Frame, keys: Iterable[int]) -> str:
     saved = (tensor for key in keys for tensor in frame.states.get(key, ()) if tensor.state == "changed")
-    return _few(f"`{tensor.parameter}`" if tensor.parameter else "a tensor" for tensor in saved)
+    return _listed(f"`{tensor.parameter}`" if tensor.parameter else "a tensor" for tensor in saved)
 
 
 def _step(shares: Sequence[Share]) -> str:
@@ -169,23 +175,23 @@ def _step(shares: Sequence[Share]) -> str:
     again = [str(share.backward) for share in shares if share.backward and share.is_stepped]
     sources = ["what was in `.grad` already"] * (not shares[0].backward)
     sources += [f"the gradient of {_numbered('backward call', calls)}"] if calls else []
-    return f"steps with {' plus '.join(sources)}" + (f" (an earlier step has used {_few(again)})" if again else "")
+    return f"steps with {' plus '.join(sources)}" + (f" (an earlier step has used {_listed(again)})" if again else "")
 
 
-def _holding(frame: Frame, earlier: Sequence[Frame]) -> list[str]:
-    """Name the variables that now hold an older graph too, as after `history.append(loss)`."""
+def _new_holders(frame: Frame, earlier: Sequence[Frame]) -> list[str]:
+    """Return a clause on the variables that now also hold an older graph, as after `history.append(loss)`."""
     before = earlier[-1].holders if earlier else {}
     new = (name for key, names in frame.holders.items() if key in before for name in names if name not in before[key])
-    return [f"makes {names} keep a graph alive too"] if (names := _few(f"`{name}`" for name in new)) else []
+    return [f"makes {names} keep a graph alive too"] if (names := _listed(f"`{name}`" for name in new)) else []
 
 
 def _deleted(frame: Frame, earlier: Sequence[Frame]) -> str:
-    """Count the nodes that were deleted, other than those that the line itself made."""
+    """Return a sentence on the nodes that were deleted, not counting those that the line itself made."""
     gone = set(frame.effects.gone) - set(frame.effects.made)
     if not gone:
         return ""
     names = [f"`{name}`" for key, held in earlier[-1].holders.items() if key in gone for name in held]
-    holder = f"the old value of {_few(names)} kept alive" if names else "nothing needs now"
+    holder = f"the old value of {_listed(names)} kept alive" if names else "nothing needs now"
     return f"PyTorch deletes {plural(len(gone), 'node')} that {holder}."
 
 
@@ -199,7 +205,7 @@ def _failure(frame: Frame, earlier: Sequence[Frame]) -> str:
     stops += ', in the box marked "raised here"'
     state = worst_state(frame.states.get(key, ()))
     if state == "freed" and "second time" in message:
-        return f"{stops}, because {_freer(key, [*earlier, frame])} had freed its saved tensors."
+        return f"{stops}, because {_call_that_freed(key, [*earlier, frame])} had freed its saved tensors."
     if state == "changed" and "inplace" in message:
         lines = [other.line for other in earlier if key in other.effects.changed]
         culprit = f"line {lines[0]} has since changed it" if lines else "it has since been changed"
@@ -207,7 +213,7 @@ def _failure(frame: Frame, earlier: Sequence[Frame]) -> str:
     return f"{stops}."
 
 
-def _freer(key: int, frames: Sequence[Frame]) -> str:
+def _call_that_freed(key: int, frames: Sequence[Frame]) -> str:
     calls = (backward for frame in frames for backward in frame.effects.backwards)
     freeing = (call for call in calls if key in call.walked and not call.retained and call.fault != key)
     return next((f"backward call {call.number}" for call in freeing), "an earlier backward call")

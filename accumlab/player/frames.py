@@ -24,8 +24,8 @@ class NodeOrigin:
     """Where a node was made. `position` is None if that was before the recording."""
 
     position: Position | None
-    frame: int  # the first that knows of it
-    after: int  # how many backward calls came before it; in a loop, only its own line's count
+    frame: int  # the index of the first frame that has the node
+    after: int  # the number of earlier backward calls; inside a loop, only those of its own line
     forward: str | None  # the letter of its forward pass, if it takes a leaf as an input
 
 
@@ -41,18 +41,18 @@ class Share:
 
 @dataclass(frozen=True)
 class Grad:
-    """One leaf's `.grad`. `total` is None when that is."""
+    """One leaf's `.grad`, and each backward call's share of it. `total` is None if `.grad` is None."""
 
-    key: int  # two leaves may have one name
+    key: int  # identifies the leaf, because two leaves may have the same name
     name: str
     shares: tuple[Share, ...] = ()
     total: Amount | None = None
-    is_edited: bool = False  # since its shares were added, as by a clip
+    is_edited: bool = False  # whether it was changed after its shares were added, as by clipping
 
 
 @dataclass
 class BackwardWalk:
-    """The way of a backward call, or of `autograd.grad`, through the graph."""
+    """The nodes that one call of `backward` or `autograd.grad` ran, and the gradients that it produced."""
 
     number: int
     retained: bool = False
@@ -68,12 +68,12 @@ class Effects:
     """What one line did. Numbers are nodes' ids, and strings are leaves' names."""
 
     made: list[int] = field(default_factory=list)
-    made_in_all: int = 0  # with those that were deleted again before anything looked at them
+    made_in_all: int = 0  # the number of nodes made, including those deleted before they could be recorded
     gone: list[int] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)
     backwards: list[BackwardWalk] = field(default_factory=list)
     stepped: list[Share] | None = None  # the shares that an optimizer's step used, if there was one
-    zero_grad: bool = False  # whether one was called
+    zero_grad: bool = False  # whether `zero_grad` was called
     cleared: list[str] = field(default_factory=list)
     edited: list[str] = field(default_factory=list)
 
@@ -92,8 +92,8 @@ class Frame:
     holders: Mapping[int, tuple[str, ...]] = field(default_factory=dict)  # the variables that hold a node, by its id
     outputs: Sequence[tuple[int, Shape]] = ()
     states: States = field(default_factory=dict)
-    structure: Mapping[int, Operation] = field(default_factory=dict)  # one for all frames
-    moment: int = 0  # how far along the memory timeline
+    structure: Mapping[int, Operation] = field(default_factory=dict)  # shared by all frames
+    timeline_length: int = 0  # how many entries the memory timeline had at this frame
 
     @property
     def line(self) -> int:

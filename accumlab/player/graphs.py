@@ -1,4 +1,4 @@
-"""Follow every node from the line that made it until it goes, and each backward call through the nodes."""
+"""Track each autograd node from its creation to its deletion, and the nodes that each backward call runs."""
 
 import weakref
 from bisect import bisect_right
@@ -33,7 +33,7 @@ from accumlab.trace.recorder import Recorder
 
 
 class Modules(ModuleLog):
-    """Names a model after its variable, or else after its class, and its parameters to match."""
+    """Names each model after its variable, or else after its class, and names its parameters accordingly."""
 
     def __init__(self, leaves: Leaves, recorder: Recorder) -> None:
         super().__init__()
@@ -54,34 +54,37 @@ class Modules(ModuleLog):
 
 
 class Graphs:
-    """What is known of every node so far. It keeps none of them alive."""
+    """The structure, origin and saved tensors of every node seen so far. It keeps no node alive."""
 
     def __init__(self, leaves: Leaves, modules: Modules) -> None:
         self.structure: dict[int, Operation] = {}
         self.origins: dict[int, NodeOrigin] = {}
-        self.looks = 0  # at nodes, which is where the time goes
+        self.node_visits = 0  # a measure of the time that recording has taken
         self.frame = 0
         self._leaves, self._modules = leaves, modules
         self._marks: weakref.WeakValueDictionary[int, Mark] = weakref.WeakValueDictionary()
-        self._states: dict[int, tuple[Saved, ...]] = {}  # as last seen
-        # From each of these sequence numbers on, new nodes were made at the position beside it.
+        self._states: dict[int, tuple[Saved, ...]] = {}  # each node's saved tensors, as last read
+        # Nodes with a sequence number of `_numbers[i]` or later were made at `_positions[i]`.
         self._numbers = [-1, next_sequence_number()]
         self._positions: list[tuple[Position | None, int, int]] = [(None, 0, 0), (None, 0, 0)]
         self._counted = self._numbers[1]  # the sequence number at the last frame
         self._letters: dict[object, str] = {}
-        self._weights: dict[int, int] = {}  # the leaf's node, for itself and for autocast's casts of it
+        self._weights: dict[int, int] = {}  # maps a leaf's node, and autocast's casts of it, to the leaf's node
 
     def move_to(self, position: Position, backwards: int, backwards_in_line: int) -> None:
         self._numbers.append(next_sequence_number())
         self._positions.append((position, backwards, backwards_in_line))
 
-    def look(self, roots: Iterable[Node], effects: Effects) -> list[Node]:
-        """Bring the graph behind `roots` up to date. The caller must not keep the nodes."""
+    def update(self, roots: Iterable[Node], effects: Effects) -> list[Node]:
+        """Record the new nodes and current state of the graph behind `roots`, and return its nodes.
+
+        The caller must not keep the nodes, or it would keep the graph alive.
+        """
         try:
             nodes = in_forward_order(roots)
         except TooDeep as error:
             raise CannotRecord(str(error).partition(", ")[0]) from None
-        self.looks += len(nodes)
+        self.node_visits += len(nodes)
         for node in nodes:
             if (mark := mark_of(node)).id not in self.structure:
                 self._add(node, mark, effects)
@@ -101,7 +104,7 @@ class Graphs:
     def held_by(self, tensors: Iterable[tuple[str, Tensor]]) -> list[tuple[str, Node, Shape]]:
         """Return the tensors' nodes. A graph from before the recording is left out until the code builds on it."""
         found = ((name, node, tensor) for name, tensor in tensors if (node := grad_fn(tensor)) is not None)
-        return [(name, node, shape_of(tensor)) for name, node, tensor in found if self._is_ours(node)]
+        return [(name, node, shape_of(tensor)) for name, node, tensor in found if self._is_recorded(node)]
 
     def alive(self, effects: Effects) -> States:
         effects.gone += [key for key in self._states if key not in self._marks and self.structure[key].name is None]
@@ -109,13 +112,13 @@ class Graphs:
         return dict(self._states)
 
     def accounts_for_all(self, reached: Iterable[Node], effects: Effects) -> bool:
-        """Return False if this line made nodes that were never seen, or if a node lives that isn't among these."""
+        """Return whether every node that this line made was recorded, and every live node is in `reached`."""
         alive = {key for key in self._marks if self.structure[key].name is None}
         effects.made_in_all, self._counted = next_sequence_number() - self._counted, next_sequence_number()
         return effects.made_in_all <= len(effects.made) and alive <= {mark_of(node).id for node in reached}
 
     def forwards_by_leaf(self, walked: Sequence[int]) -> dict[int, list[str]]:
-        """Return the forward passes through which these nodes lead to each leaf's node."""
+        """Return, for each leaf's node id, the letters of the forward passes in `walked` that used the leaf."""
         found = defaultdict(list)
         for key in sorted(walked):
             if letter := self.origins[key].forward:
@@ -123,7 +126,7 @@ class Graphs:
                     found[self._weights.get(parent, parent)].append(letter)
         return found
 
-    def _is_ours(self, node: Node) -> bool:
+    def _is_recorded(self, node: Node) -> bool:
         return sequence_number(node) >= self._numbers[1] or mark_of(node).id in self.structure
 
     def _add(self, node: Node, mark: Mark, effects: Effects) -> None:
@@ -146,7 +149,7 @@ class Graphs:
             effects.made.append(mark.id)
 
     def _letter(self, forward: object) -> str:
-        """Name a forward pass, which is an iteration of a loop or a line outside one, up to a backward call."""
+        """Return a forward pass's letter. A pass is one iteration, or a line outside loops, up to a backward call."""
         rounds, letter = divmod(len(self._letters), 26)
         return self._letters.setdefault(forward, chr(ord("A") + letter) + (str(rounds + 1) if rounds else ""))
 
@@ -165,7 +168,7 @@ class BackwardHooks:
         tensors = (root for root in roots if isinstance(root, Tensor) and root.requires_grad)
         starts = [*map(node_of, tensors), *(root.node for root in roots if not isinstance(root, Tensor))]
         self._roots += starts
-        for node in self._graph.look(starts, self._effects):
+        for node in self._graph.update(starts, self._effects):
             if node not in self._hooks:
                 hook = partial(self._arrive, node) if is_leaf(node) else partial(self._walk, mark_of(node).id)
                 self._hooks[node] = node.register_prehook(hook)
@@ -180,7 +183,7 @@ class BackwardHooks:
         backward.retained = event.retained
         if event.error is not None and backward.walked:
             backward.fault = backward.walked[-1]
-        self._graph.look(self._roots, self._effects)
+        self._graph.update(self._roots, self._effects)
         backward.had_saved_tensors = any(map(self._graph.has_saved_tensors, backward.walked))
         letters = (self._graph.origins[key].forward for key in sorted(backward.walked))
         backward.forwards = tuple(dict.fromkeys(filter(None, letters)))
@@ -198,5 +201,5 @@ class BackwardHooks:
     @not_compiled
     def _arrive(self, node: Node, gradients: Sequence[Tensor | None]) -> None:
         if gradients[0] is not None:
-            # Only reentrant checkpoints arrive twice, and the length of the sum would take keeping a gradient.
+            # Only a reentrant checkpoint reaches a leaf twice. The sum's norm is then unknown, as no gradient is kept.
             self._arrived[node] = UNKNOWN_AMOUNT if node in self._arrived else amount_of(gradients[0])

@@ -1,6 +1,6 @@
 """Give each box one cell of a grid for all frames. Time runs down a column, and each iteration has its own column.
 
-Graphviz isn't asked, because it would order the columns as it pleases.
+Graphviz is not used, because it would not keep the columns in order.
 """
 
 from collections.abc import Mapping
@@ -13,9 +13,10 @@ from accumlab.graph.nodes import Operation
 from accumlab.player.frames import Recording, Turns
 
 MOST_ROWS = 7  # for one line of code. With the row of leaves, they fit a laptop's screen
-FEW_ROWS = 4  # for a line of a small model in a loop, where it is the columns that tell the story
-SMALL_MODEL = 30  # operations
+FEW_ROWS = 4  # for a small model in a loop, where the columns matter more than the rows
+SMALL_MODEL = 30  # a model counts as small up to this many operations
 FEW_OPERATIONS = 3  # a line with no module and no more than these gets a box for each
+MANY_COLUMNS = 3  # from this many columns on, a small model gets only FEW_ROWS
 MOST_LEAF_BOXES = 3
 
 
@@ -25,12 +26,12 @@ class GridCell:
     column: int
     row: int  # 0 is the row of leaves
     turns: Turns | None = None  # None for leaves, and for the time before the recording
-    is_top: bool = False  # of its column's operations
+    is_top: bool = False  # whether it is the first box of operations in its column
 
 
 def lay_out(recording: Recording) -> dict[int, GridCell]:
-    """Return each node's cell, by its id. The nodes of one box follow each other."""
-    home: dict[int, GridCell] = {}
+    """Return each node's cell, by its id. The nodes of one box are consecutive in the result."""
+    cells: dict[int, GridCell] = {}
     origins, structure = recording.origins, recording.structure
     operations = [operation for _, operation in sorted(structure.items()) if operation.name is None]
 
@@ -45,15 +46,15 @@ def lay_out(recording: Recording) -> dict[int, GridCell]:
     for column, (turns, members) in enumerate(columns):
         row = 0
         for _, line in groupby(members, line_of):
-            for box in _boxes_of_line(list(line), len(columns) > 2):
-                sources = (home[key] for member in box.members for key in member.inputs if key in home)
+            for box in _boxes_of_line(list(line), len(columns) >= MANY_COLUMNS):
+                sources = (cells[key] for member in box.members for key in member.inputs if key in cells)
                 # A box lies below its inputs. Earlier iterations don't count, or a long loop would be a staircase.
                 above = [source.row for source in sources if not (source.turns and turns)]
                 cell = GridCell(box, column, 1 + max([row, *above]), turns, is_top=row == 0)
-                home |= {member.id: cell for member in box.members}
+                cells |= {member.id: cell for member in box.members}
                 row = cell.row
-    _add_leaves(home, structure)
-    return home
+    _add_leaves(cells, structure)
+    return cells
 
 
 def _boxes_of_line(operations: list[Operation], has_many_columns: bool) -> list[Box]:
@@ -63,10 +64,10 @@ def _boxes_of_line(operations: list[Operation], has_many_columns: bool) -> list[
     return [Box([operation]) for operation in operations] if len(operations) <= FEW_OPERATIONS else [Box(operations)]
 
 
-def _add_leaves(home: dict[int, GridCell], structure: Mapping[int, Operation]) -> None:
+def _add_leaves(cells: dict[int, GridCell], structure: Mapping[int, Operation]) -> None:
     """Put the leaves along the top, each above its first use if there is room. A model's parameters share a box."""
     first_use: dict[int, int] = {}
-    for key, cell in home.items():
+    for key, cell in cells.items():
         for parent in structure[key].inputs:
             first_use.setdefault(parent, cell.column)
     owners: dict[str, list[Operation]] = {}
@@ -79,4 +80,4 @@ def _add_leaves(home: dict[int, GridCell], structure: Mapping[int, Operation]) -
         names = list(dict.fromkeys(leaf.name or "" for leaf in leaves))
         column = max(column + 1, min(first_use.get(leaf.id, 0) for leaf in leaves))
         cell = GridCell(Box(leaves, names[0] if len(names) == 1 else owner or plural(len(names), "other")), column, 0)
-        home |= {leaf.id: cell for leaf in leaves}
+        cells |= {leaf.id: cell for leaf in leaves}

@@ -1,4 +1,4 @@
-"""Give each leaf a name, and show its `.grad` as the stack of the backward calls that the log says are in it."""
+"""Name each leaf, and split its `.grad` into the shares that the backward calls added."""
 
 import weakref
 from collections import Counter, defaultdict
@@ -18,16 +18,16 @@ from accumlab.trace.params import ParamState
 class _Leaf:
     param: ParamState
     name: str
-    is_named: bool = False  # after a variable that holds it now
+    is_named: bool = False  # whether `name` is that of a variable that holds it now
     label: str = ""  # its name in the graph, which never changes
 
 
 class Leaves:
-    """A leaf's key is its number in the log."""
+    """The leaves that the code has used, with their names and gradients. A leaf's key is its number in the log."""
 
     def __init__(self, tracker: GradTracker) -> None:
         self.used: set[int] = set()  # the leaves that were in a graph, or whose `.grad` changed
-        self.last_stepped: list[Share] = []  # a share, as it was, for each backward call that the latest step used
+        self.last_stepped: list[Share] = []  # one share for each backward call that the latest step used
         self._tracker = tracker
         self._leaves = WeakIdKeyDictionary()
         self._named: weakref.WeakValueDictionary[str, _Leaf] = weakref.WeakValueDictionary()
@@ -36,7 +36,7 @@ class Leaves:
         self._stacks: dict[int, tuple[Share, ...]] = defaultdict(tuple)
         self._arrivals: dict[tuple[Backward, int], Share] = {}  # what each call added to each leaf
         self._edited: set[int] = set()
-        self._clock = 0  # up to which the log has been read
+        self._clock = 0  # the log has been read up to this time
 
     def meet(self, name: str, tensor: Tensor, is_a_variable: bool = True) -> None:
         """Name a leaf. It keeps its first variable's name, until that variable is given another leaf."""
@@ -62,7 +62,7 @@ class Leaves:
         return leaf.label
 
     def frozen(self) -> list[tuple[str, Tensor]]:
-        """Return the models' parameters that are not trained. A graph saves them, but they are no activations."""
+        """Return the parameters that are not trained. A graph may save them, but they don't count as activations."""
         return [(leaf.name, tensor) for tensor, leaf in self._leaves.items() if not tensor.requires_grad]
 
     def grads(self) -> tuple[Grad, ...]:

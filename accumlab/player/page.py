@@ -39,12 +39,12 @@ BEFORE_SCENE, AFTER_SCENE = PAGE.format(style=STYLE, script=SCRIPT, scene="\0").
 
 
 def page_of(scene: Scene) -> str:
-    # Without a "<", nothing in the user's code can end the script.
+    # Escape "<", so that a "</script>" in the user's code can't end the script.
     return BEFORE_SCENE + json.dumps(scene).replace("<", "\\u003c") + AFTER_SCENE
 
 
 class Player(anywidget.AnyWidget):
-    """The whole scene is sent once, so moving between frames needs no kernel."""
+    """The player's widget. The whole scene is sent once, so moving between frames needs no kernel."""
 
     _esm, _css = SCRIPT, STYLE
     scene = traitlets.Dict().tag(sync=True)

@@ -29,16 +29,17 @@ from accumlab.trace.recorder import Recorder
 from accumlab.trace.variables import reached_from
 
 MOST_FRAMES = 200
-MOST_LOOKS = 100_000  # at a node, over all frames: a few seconds' worth
+MOST_NODE_VISITS = 100_000  # over all frames; this many take a few seconds
+LARGEST_INT_SHOWN = 10**12  # a caption leaves out integers from this size on, because they are too long to read
 
 
 class FrameRecorder(Probe[LoopLog]):
-    """The player's probe. It also listens to the tracer, which says when each line begins and ends."""
+    """Builds the frames from the recorder's events, and from the tracer's reports of each line's start and end."""
 
     def __init__(self, source: Source, most_frames: int = MOST_FRAMES) -> None:
         if not isinstance(most_frames, int) or most_frames < 1:
             raise ValueError(f"frames={most_frames!r} is not possible; pass a whole number, 1 or more")
-        # `Graphs` has a limit of its own, on a graph's depth, and looks at each graph before the recorder does.
+        # The recorder needs no limit on nodes: `Graphs` reads each graph first, and limits its depth.
         self._recorder = Recorder(LoopLog(is_detailed=True), most_nodes=math.inf)
         super().__init__(self._recorder.log, self._recorder.tracker)
         self._source, self._most_frames = source, most_frames
@@ -53,7 +54,7 @@ class FrameRecorder(Probe[LoopLog]):
         self._backward: BackwardHooks | None = None
         self._backwards = 0
         self._watched = set(source.names)  # the globals that are searched for tensors
-        self._searched: set[Statement] = set()  # after which the other globals were searched too
+        self._searched: set[Statement] = set()  # statements after which all globals have been searched
         self._instruments, self._counting = ExitStack(), ExitStack()
         self._depth = 0
         self._last: list[Frame] = []  # the frame of an error that came after the recording had stopped
@@ -66,9 +67,8 @@ class FrameRecorder(Probe[LoopLog]):
             with self._counting, self._instruments:
                 self._memory = self._counting.enter_context(track_memory())
                 self._depth = dispatch_depth()
-                for instrument in (self._recorder.recording(self), self._modules.following()):
+                for instrument in (self._recorder.recording(self), self._modules.following(), self._tracer.tracing()):
                     self._instruments.enter_context(instrument)
-                self._instruments.enter_context(self._tracer.tracing())
                 yield
         except Exception as error:
             self._end_on(error)
@@ -87,10 +87,10 @@ class FrameRecorder(Probe[LoopLog]):
         return Recording(self._source, tuple(frames), graph.structure, graph.origins, timeline, self._error, note)
 
     def _with_used_grads(self, frame: Frame) -> Frame:
-        """Leave out the leaves that the code has nothing to do with, of which a notebook has many."""
+        """Return the frame without the leaves that the code never used. A notebook has many of those."""
         return replace(frame, grads=tuple(grad for grad in frame.grads if grad.key in self._leaves.used))
 
-    # What the tracer tells.
+    # The tracer calls these.
 
     def begins(self, position: Position) -> None:
         self._recorder.attempt(self._move_to, position)
@@ -100,13 +100,14 @@ class FrameRecorder(Probe[LoopLog]):
             self._recorder.stop("")
         self._recorder.catch_up()
         self._recorder.attempt(self._add_frame, position, following, error)
-        if self.log.stop:  # here, between lines, torch is in the middle of nothing
+        if self.log.stop:  # between lines no torch call is running, so the hooks can be removed
             self._instruments.close()
-            # The code's own counter may lie on top of ours, and inference mode restores on exit what it found.
+            # Stop counting memory only if ours is the innermost dispatch mode. Not in inference mode either, whose exit
+            # would restore the state that it found.
             if dispatch_depth() == self._depth and not torch.is_inference_mode_enabled():
                 self._counting.close()
 
-    # What the recorder tells.
+    # The recorder calls these.
 
     def handlers(self) -> events.Handlers:
         return {
@@ -116,7 +117,7 @@ class FrameRecorder(Probe[LoopLog]):
 
     def _hook_backward(self, event: events.BackwardBegins) -> None:
         if event.outermost:
-            self._require_time_left()
+            self._require_visits_left()
             self._backwards += 1
             self._effects.backwards.append(backward := BackwardWalk(self._backwards))
             self._backward = BackwardHooks(backward, self._graph, self._leaves, self._effects)
@@ -131,7 +132,7 @@ class FrameRecorder(Probe[LoopLog]):
             self._move_to(self._position)
 
     def step_ends(self, step: Step, params: Sequence[ParamState]) -> None:
-        if not in_backward():  # there, what the call has added is not known yet
+        if not in_backward():  # during backward, the call's gradients are not known yet
             self._leaves.read_log(self._effects)
             self._effects.stepped = self._leaves.last_stepped
 
@@ -140,22 +141,22 @@ class FrameRecorder(Probe[LoopLog]):
             self._backward.unhook()
         self._backward = None
 
-    # A frame.
+    # These build a frame.
 
     def _move_to(self, position: Position) -> None:
-        if self._position is None:  # what is in `.grad` already is not the first line's doing
+        if self._position is None:  # record existing gradients now, so they aren't put down to the first line
             self._tensors()
         self._position = position
         self._graph.move_to(position, self._backwards, len(self._effects.backwards))
 
-    def _require_time_left(self) -> None:
-        if self._graph.looks > MOST_LOOKS:
+    def _require_visits_left(self) -> None:
+        if self._graph.node_visits > MOST_NODE_VISITS:
             raise CannotRecord("the graphs are large")
 
     def _add_frame(self, position: Position, following: Statement | None, error: BaseException | None) -> None:
-        self._require_time_left()
-        frame = self._capture(position, None if error is None else _text_of(error))
-        values = self._values(position.statement)
+        self._require_visits_left()
+        frame = self._capture(position, None if error is None else _error_text(error))
+        values = self._values(position.statement.targets)
         sentence = caption(self._with_used_grads(frame), self._frames, self._graph.origins, values, following)
         self._frames.append(replace(frame, caption=sentence))
         self._effects, self._graph.frame = Effects(), len(self._frames)
@@ -163,10 +164,10 @@ class FrameRecorder(Probe[LoopLog]):
     def _capture(self, position: Position, error: str | None) -> Frame:
         graph, effects = self._graph, self._effects
         held = graph.held_by(self._tensors())
-        is_all = graph.accounts_for_all(graph.look((node for _, node, _ in held), effects), effects)
+        is_all = graph.accounts_for_all(graph.update((node for _, node, _ in held), effects), effects)
         if not is_all and self._watch_more_globals(position.statement):
             held = graph.held_by(self._tensors())
-            graph.look((node for _, node, _ in held), effects)
+            graph.update((node for _, node, _ in held), effects)
         self._leaves.read_log(effects)
         holders: dict[int, dict[str, None]] = defaultdict(dict)
         for name, node, _ in held:
@@ -183,7 +184,7 @@ class FrameRecorder(Probe[LoopLog]):
             outputs=list(dict.fromkeys((mark_of(node).id, shape) for _, node, shape in held)),
             states=graph.alive(effects),
             structure=graph.structure,
-            moment=len(self._memory.timeline["other"]),
+            timeline_length=len(self._memory.timeline["other"]),
         )
 
     def _tensors(self) -> list[tuple[str, Tensor]]:
@@ -195,7 +196,7 @@ class FrameRecorder(Probe[LoopLog]):
                 self._modules.meet(name, value)
         tensors = [(name, tensor) for name, tensor in reached_from(variables) if tensor.requires_grad]
         innermost: dict[str, Tensor] = {}
-        for name, tensor in tensors * 2:  # twice, because `w, v = v, w` frees a name only after it was wanted
+        for name, tensor in tensors * 2:  # twice: after `w, v = v, w`, the first pass only releases the old names
             is_visible = innermost.setdefault(name, tensor) is tensor
             if tensor.is_leaf:
                 is_a_variable = is_visible and "[*]" not in name and not name.startswith(("self.", RESULT))
@@ -203,7 +204,10 @@ class FrameRecorder(Probe[LoopLog]):
         return tensors
 
     def _watch_more_globals(self, statement: Statement) -> bool:
-        """A function that the code calls may keep a graph in a variable that the code never names."""
+        """Search the other globals for graphs, watch those that hold one, and return whether any does.
+
+        A function that the code calls may keep a graph in a variable that the code itself never names.
+        """
         if statement in self._searched:  # a notebook's globals can take long to search
             return False
         self._searched.add(statement)
@@ -214,16 +218,16 @@ class FrameRecorder(Probe[LoopLog]):
         self._watched |= found
         return bool(found)
 
-    def _values(self, statement: Statement) -> dict[str, str]:
-        """Return the values that a statement has set, if they are small enough to say."""
+    def _values(self, targets: Sequence[str]) -> dict[str, str]:
+        """Return, as text, the values of the variables in `targets` that are small enough for a caption."""
         own, shared = self._tracer.variables()
         variables = dict(reversed(own))
-        texts = {name: _short(variables.get(name, shared.get(name, ...))) for name in statement.targets if name != "_"}
+        texts = {name: _as_text(variables.get(name, shared.get(name, ...))) for name in targets if name != "_"}
         return {name: text for name, text in texts.items() if text}
 
     def _end_on(self, error: Exception) -> None:
-        """The frames end at the line that raised, not in whatever tidied up after it."""
-        self._error = _text_of(error)
+        """Record the error, and make the line that raised it the last frame, dropping any clean-up after it."""
+        self._error = _error_text(error)
         numbers = [number for number, frame in enumerate(self._frames) if frame.error == self._error]
         if numbers and not self.log.stop:
             del self._frames[numbers[-1] + 1 :]
@@ -238,14 +242,14 @@ class FrameRecorder(Probe[LoopLog]):
             self._last = [replace(last, caption=sentence, error=self._error)]
 
 
-def _text_of(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     return traceback.format_exception_only(error)[0].strip().removeprefix(f"{type(error).__module__}.")
 
 
-def _short(value: object) -> str:
+def _as_text(value: object) -> str:
     """Return a small value as text, or "". Only exact types count, so that none of the user's code is run."""
     if value is None or type(value) in (bool, int):
-        return repr(value) if value is None or abs(value) < 10**12 else ""  # type: ignore[arg-type]
+        return repr(value) if value is None or abs(value) < LARGEST_INT_SHOWN else ""  # type: ignore[arg-type]
     if type(value) is float:
         return f"{value:.3g}"
     if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter) or value.numel() > FEW_VALUES:

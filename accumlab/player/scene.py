@@ -19,11 +19,11 @@ Scene = dict[str, Any]
 WIDTH, HEIGHT = 118, 36  # of a box, in pixels
 ACROSS, DOWN = 140, 57  # from one box to the next
 ACROSS_IF_CARRIED = 180  # leaves room to see the arrow from one iteration to the next
-LETTERS = 18  # that fit in a box
+LETTERS = 18  # the characters that fit in a box
 MOST_STACKS, MOST_STACK_ROWS, MOST_LETTERS, MOST_DETAILS = 4, 6, 5, 6  # what fits beside and over the graph
 POINTS_A_FRAME = 8  # of the memory curve
 MOST_TO_OPEN = 20_000  # operations. With more, boxes don't open, because the scene would take tens of megabytes
-# By the class that player.css and still.py draw it in. A player shows those that it has.
+# The keys are the classes that player.css and still.py draw. A player shows only the entries that it uses.
 LEGEND = {
     "leaf": "a leaf: backward adds to its .grad",
     "alive": "holds saved tensors",
@@ -53,20 +53,20 @@ FILLS = {
 
 
 def scene_of(recording: Recording) -> Scene:
-    """Return the scene. It refers to nodes by number, and they are numbered so that each box has a `span` of them."""
-    home = lay_out(recording)
-    numbers = {key: number for number, key in enumerate(home)}
+    """Return the scene. Nodes are renumbered so that each box holds a consecutive range of them, its `span`."""
+    cells = lay_out(recording)
+    numbers = {key: number for number, key in enumerate(cells)}
     stacks = _stack_names({grad.name: None for frame in recording.frames for grad in frame.grads})
     edges = [
-        (numbers[parent], numbers[key], _is_carried(home[parent], cell))
-        for key, cell in home.items()
+        (numbers[parent], numbers[key], _is_carried(cells[parent], cell))
+        for key, cell in cells.items()
         for parent in recording.structure[key].inputs
     ]
     across = ACROSS_IF_CARRIED if any(is_carried for _, _, is_carried in edges) else ACROSS
     scene: Scene = {
         "lines": list(recording.source.lines.items()),
         "grid": {"width": WIDTH, "height": HEIGHT, "across": across, "down": DOWN},
-        "boxes": [_cell(cell, recording, numbers) for cell in dict.fromkeys(home.values())],
+        "boxes": [_cell(cell, recording, numbers) for cell in dict.fromkeys(cells.values())],
         "edges": edges,
         "frames": [_frame(frame, numbers, stacks) for frame in recording.frames],
         "memory": _memory(recording),
@@ -77,7 +77,7 @@ def scene_of(recording: Recording) -> Scene:
 
 
 def legend_of(scene: Scene, frames: list[dict[str, Any]], looks: list[dict[str, Any]]) -> list[tuple[str, str]]:
-    """Return the entries of the legend that these frames, and these looks of boxes, need."""
+    """Return the legend's entries for these frames, and for these `looks`, which are boxes' appearances."""
     marks = {
         "bar": any(look["bytes"] for look in looks),
         "walked": any(frame["walked"] for frame in frames),
@@ -95,7 +95,7 @@ def _is_carried(source: GridCell, target: GridCell) -> bool:
 
 
 def look_at(box: dict[str, Any], frame: int) -> dict[str, Any] | None:
-    """Return how a box looks in a frame, or None if it isn't made yet. It has a look for each change."""
+    """Return a box's appearance in a frame, or None if it doesn't exist yet. `looks` has an entry for each change."""
     return next((look for look in reversed(box["looks"]) if look["from"] <= frame), None)
 
 
@@ -151,7 +151,7 @@ def _heading(turns: Turns | None) -> str:
 
 
 def _about(box: Box, recording: Recording) -> list[str]:
-    """Return what is said on hover, whatever the frame."""
+    """Return the lines of a box's tooltip that are the same in every frame."""
     members = box.members
     if members[0].name is not None:
         return _at_most(dict.fromkeys(f"{leaf.name} {list(leaf.shape or ())}" for leaf in members))
@@ -273,7 +273,7 @@ def _memory(recording: Recording) -> dict[str, Any]:
     points: list[list[float]] = []
     start = 0
     for number, frame in enumerate(recording.frames):
-        end = max(start, frame.moment - 1)
+        end = max(start, frame.timeline_length - 1)
         stride = math.ceil((end - start) / POINTS_A_FRAME) or 1
         stretches = (range(first, min(first + stride, end)) for first in range(start, end, stride))
         moments = [*(max(stretch, key=totals.__getitem__) for stretch in stretches), end]

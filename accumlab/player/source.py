@@ -25,12 +25,12 @@ class Statement:
 
 
 class Source:
-    """A cell or a function: `lines` by number, as Python counts them in `file`."""
+    """The code of a cell or a function. `lines` maps each line's number in `file` to its text."""
 
     def __init__(self, file: str, text: str, first: int = 1) -> None:
         self.file = file
         self.lines = dict(enumerate(textwrap.dedent(text).rstrip().split("\n"), first))
-        # An indented function is parsed inside a block, because a string's lines may defeat dedent.
+        # An indented function is parsed inside a block, because dedent fails if a string in it is indented less.
         is_indented = text[:1] in (" ", "\t")
         tree = ast.parse("if 1:\n" + text if is_indented else text)
         ast.increment_lineno(tree, first - 1 - is_indented)
@@ -60,7 +60,7 @@ class Source:
         return not self._statements
 
     def has(self, code: CodeType) -> bool:
-        """Return whether this is the cell or a function in it. A lambda or a class body is part of its statement."""
+        """Return whether `code` is this cell, or a function in it. Lambdas and class bodies are not stepped into."""
         if code.co_filename != self.file:
             return False
         if code.co_name == "<module>":

@@ -16,7 +16,10 @@ from accumlab.player.still import still
 
 
 class Steps:
-    """A notebook shows it as a player. `error` is what the code raised, as text; `note` says if frames were cut."""
+    """The `frames` that `step_through` recorded. A notebook shows them as a player.
+
+    `error` is what the code raised, as text, or None. `note` says why the frames end early, if they do.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -28,7 +31,12 @@ class Steps:
         return scene_of(self._recording)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML file that plays with no Python and no network."""
+        """Write the player to `path` as one HTML file, which needs no Python and no network.
+
+        >>> def square(w):
+        ...     (w * w).backward()
+        >>> course.step_through(square, torch.tensor(3.0, requires_grad=True)).save("square.html")
+        """
         write_atomically(path, page_of(self.scene).encode())
 
     def __str__(self) -> str:

@@ -19,7 +19,7 @@ PAGE, GRAPH = 840, 560  # widths, in pixels
 LEAST_ACROSS = 134  # from one box to the next: less than in the live player, so that four columns fit
 MARGIN, TOP, ROW, CURVE, ARROWHEAD, RING = 12, 22, 19, 46, 6, 3  # pixels
 ROWS_IN_VIEW, STACKS_IN_VIEW, LEGEND_COLUMNS = 9, 2, 3
-LEAST_MEMORY = 1000  # bytes. A loop over a few numbers has no memory worth a chart
+LEAST_MEMORY = 1000  # bytes; a smaller peak comes from a few scalars, and is not worth a chart
 # The ink, border and dashes of the states that are not drawn plainly. They follow player.css.
 PLAIN = ("black", look.GREY, "-")
 OUTLINES = {
@@ -29,17 +29,22 @@ OUTLINES = {
     "gone": ("#888888", "#AAAAAA", ":"),
     "walked": ("black", look.BLUE, "-"),
 }
-SHARE = "#EEF5FA"
+SHARE_FILL = "#EEF5FA"
 
 
 def key_frames(scene: Scene) -> list[int]:
-    """Return the last backward call or error, and the graph's last change before that call or the error's cause."""
+    """Return the indices of the frames to draw.
+
+    One is the last frame with a backward call or an error. The other has the last change to the graph before that frame
+    or, after an error, before the first backward call that ran the failing node. If there is no backward call and no
+    error, they are the middle frame and the last.
+    """
     frames = scene["frames"]
-    telling = [number for number, frame in enumerate(frames) if frame["walked"] or frame["error"]]
-    if not telling:
+    eventful = [number for number, frame in enumerate(frames) if frame["walked"] or frame["error"]]
+    if not eventful:
         return sorted({(len(frames) - 1) // 2, len(frames) - 1})
-    last = telling[-1]
-    cause = next((number for number in telling if frames[last]["fault"] in frames[number]["walked"]), last)
+    last = eventful[-1]
+    cause = next((number for number in eventful if frames[last]["fault"] in frames[number]["walked"]), last)
     # The line just before may have changed nothing, as when it leaves a loop.
     changes = (found["from"] for box in scene["boxes"] for found in box["looks"] if found["from"] < cause)
     return sorted({max(changes, default=0), last})
@@ -74,7 +79,7 @@ def _in_few_colours(png: bytes) -> bytes:
 
 
 def _draw_legend(axes: Axes, scene: Scene, numbers: list[int], top: float) -> float:
-    """Explain what the key frames show. A box states its size in words, so a still needs no bars."""
+    """Draw the legend, and return where it ends. It leaves out the bars, since a still's boxes have none."""
     looks = [found for number in numbers for box in scene["boxes"] if (found := look_at(box, number))]
     legend = dict(legend_of(scene, [scene["frames"][number] for number in numbers], looks))
     legend.pop("bar", None)
@@ -121,8 +126,9 @@ def _draw_frame(axes: Axes, scene: Scene, number: int, top: float) -> float:
 def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
     """Draw the first view. A large graph is cropped to its latest columns and rows."""
     frame, boxes = scene["frames"][number], scene["boxes"]
-    home = [place for place, box in enumerate(boxes) for _ in range(*box["span"])]
-    walked, fault = {home[node] for node in frame["walked"]}, None if frame["fault"] is None else home[frame["fault"]]
+    box_of = [place for place, box in enumerate(boxes) for _ in range(*box["span"])]
+    walked = {box_of[node] for node in frame["walked"]}
+    fault = None if frame["fault"] is None else box_of[frame["fault"]]
     looks = {place: found for place, box in enumerate(boxes) if (found := look_at(box, number))}
     cells = np.array([(boxes[place]["column"], boxes[place]["row"]) for place in looks] or [(0, 0)])
     last = cells.max(0) if fault is None else np.array([boxes[fault]["column"], boxes[fault]["row"]])
@@ -132,7 +138,7 @@ def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
     corners = _cells_in_view(boxes, hidden) * (across, DOWN) + (MARGIN, top + TOP)
     height = TOP + DOWN * (1 + min(cells[:, 1].max() - hidden[1], ROWS_IN_VIEW - 1))
     window = Rectangle((0, top), GRAPH - 14, height, transform=axes.transData)
-    for source, target, is_carried in _edges(scene, home):
+    for source, target, is_carried in _edges(scene, box_of):
         if source in looks and target in looks and corners[target][0] >= 0:
             is_walked = target in walked and target != fault
             colour = look.BLUE if is_walked else "#CCCCCC" if looks[target]["state"] == "gone" else look.GREY
@@ -144,7 +150,7 @@ def _draw_graph(axes: Axes, scene: Scene, number: int, top: float) -> float:
         x, y = corners[place]
         if 0 <= x <= GRAPH - WIDTH and top <= y <= top + height - HEIGHT:
             _draw_box(axes, boxes[place], found, x, y, top)
-            holders = dict.fromkeys(name for node, name in frame["holders"] if home[node] == place)
+            holders = dict.fromkeys(name for node, name in frame["holders"] if box_of[node] == place)
             _mark_box(axes, x, y, place in walked, place == fault, ", ".join(holders))
     return top + height
 
@@ -157,10 +163,10 @@ def _cells_in_view(boxes: list[dict[str, Any]], hidden: np.ndarray) -> np.ndarra
     return cells
 
 
-def _edges(scene: Scene, home: list[int]) -> list[tuple[int, int, bool]]:
+def _edges(scene: Scene, box_of: list[int]) -> list[tuple[int, int, bool]]:
     """Return the edges between boxes. A box of many leaves gets one to each column, or they would hide the rest."""
     edges: dict[object, tuple[int, int, bool]] = {}
-    for source, target, is_carried in ((home[a], home[b], is_carried) for a, b, is_carried in scene["edges"]):
+    for source, target, is_carried in ((box_of[a], box_of[b], is_carried) for a, b, is_carried in scene["edges"]):
         if source != target:
             end = f"column {scene['boxes'][target]['column']}" if scene["boxes"][source]["leaves"] > 1 else target
             edges.setdefault((source, end), (source, target, is_carried))
@@ -214,7 +220,7 @@ def _draw_stacks(axes: Axes, frame: dict[str, Any], top: float) -> float:
     filled = [stack for stack in frame["stacks"] if stack["rows"]]
     for stack in (filled or frame["stacks"])[:STACKS_IN_VIEW]:
         for row in stack["rows"]:
-            axes.add_patch(Rectangle((GRAPH, top), 270, ROW, facecolor=SHARE, edgecolor=look.GREY, lw=0.6))
+            axes.add_patch(Rectangle((GRAPH, top), 270, ROW, facecolor=SHARE_FILL, edgecolor=look.GREY, lw=0.6))
             _text(axes, GRAPH + 5, top + 10, row["name"] + " stepped" * row["stepped"], size=8)
             _text(axes, GRAPH + 265, top + 10, shorten(row["amount"], 22), ha="right", size=8)
             for place, letter in enumerate(row["forwards"]):

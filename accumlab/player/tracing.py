@@ -29,16 +29,16 @@ class Listener(Protocol):
 class _Call:
     frame: FrameType
     statement: Statement | None = None
-    is_shown: bool = False  # whether that statement is to get a frame
+    is_shown: bool = False  # whether `statement` gets a frame when it ends
     turns: dict[int, int] = field(default_factory=dict)
-    result: Any = None  # as it returns
+    result: Any = None  # the return value, while the call is returning
 
 
 class Tracer:
     def __init__(self, source: Source, listener: Listener) -> None:
         self._source, self._listener = source, listener
         self._calls: list[_Call] = []
-        # Where each generator stood as it yielded, by the id of its frame, which must not be kept alive.
+        # Each paused generator's statement and loop counts. The key is its frame's id, so the frame isn't kept alive.
         self._paused: dict[int, tuple[Statement | None, dict[int, int]]] = {}
         self._is_on = False
 
@@ -89,10 +89,10 @@ class Tracer:
 
     def _move(self, call: _Call, statement: Statement) -> None:
         last = call.statement
-        if statement is last:  # its next line
+        if statement is last:  # another line of the same statement
             return
         if last and last.kind == "return" and statement.kind == "with" and last.first in statement.body:
-            return  # the block is left, while the result waits
+            return  # a `return` is leaving a `with` block, and has not finished yet
         if last and last.kind == "loop":
             call.turns[last.first] = call.turns.get(last.first, 0) + 1 if statement.first in last.body else 0
         self._end(call, statement, None)
@@ -130,5 +130,5 @@ class Tracer:
 
 
 def _is_autograd(frame: FrameType) -> bool:
-    """Return whether this is backward. An error inside it has had no frame yet, even if the code is the cell's."""
+    """Return whether the frame is in `torch.autograd`. Code that backward calls is not traced, even the cell's."""
     return frame.f_globals.get("__name__") == "torch.autograd"

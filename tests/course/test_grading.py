@@ -1,4 +1,7 @@
-"""Answers, each with all that it must be told. The worked solutions are graded in their notebooks, in tests/lessons."""
+"""Each answer gets the right grade and message.
+
+The worked solutions are graded in their notebooks, in tests/lessons.
+"""
 
 import tomllib
 from contextlib import nullcontext

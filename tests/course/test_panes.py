@@ -27,9 +27,9 @@ def curve(at, values=(1, 4, 2)):
 
 
 def test_a_move_keeps_the_backdrop_and_leaves_nothing_of_the_last_picture():
-    figure_cache._stage.cache_clear()
+    figure_cache._cached_backdrop.cache_clear()
     first, second, again = (pixels(curve(at)) for at in (1, 4, 1))
-    assert figure_cache._stage.cache_info().misses == 1 and np.array_equal(first, again)
+    assert figure_cache._cached_backdrop.cache_info().misses == 1 and np.array_equal(first, again)
     assert np.median(where(first, look.SLIDER)[1]) < 200 < 600 < np.median(where(second, look.SLIDER)[1])
 
 

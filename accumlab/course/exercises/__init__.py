@@ -1,4 +1,4 @@
-"""A grader for each exercise. It raises `Wrong`, or returns a line on what the right answer achieved."""
+"""A grader for each exercise. Each raises `Wrong`, or returns a sentence on what the right answer achieved."""
 
 from . import accumulating, coupled, engine, graphs, language_models, noise, puzzles, ranks, training_loops
 

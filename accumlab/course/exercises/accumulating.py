@@ -29,13 +29,13 @@ def input_gradients(answer: Any) -> str:
         models = [support.classifier() for _ in range(length)]
         x = torch.randn(6, dtype=torch.float64, requires_grad=True)
         right = [torch.autograd.grad(model(x).max(), x)[0] for model in models]
-        got = _tensors(answer(models, x), length, x.shape)
+        got = _require_tensors(answer(models, x), length, x.shape)
         if wrong := [place + 1 for place in range(length) if not support.matches(got[place], right[place])]:
             raise _wrong_gradients(got, right, wrong)
     return "Each entry is its own model's gradient."
 
 
-def _tensors(result: Any, length: int, shape: torch.Size) -> list[Tensor]:
+def _require_tensors(result: Any, length: int, shape: torch.Size) -> list[Tensor]:
     expected = f"a list of {length} tensors of shape {list(shape)} to be returned"
     support.require_list(result, length, expected)
     for place, entry in enumerate(result, 1):

@@ -19,7 +19,7 @@ def _layers() -> list[nn.Module]:
 
 
 def _record_modes(layer: nn.Module, switched_off: set[nn.Module]) -> None:
-    """`eval()` and a parent's `train()` both end in the layer's own `train`."""
+    """Add the layer to `switched_off` whenever it is put in eval mode. Every way to do that calls its `train`."""
 
     def train(mode: bool = True) -> nn.Module:
         if not mode:
@@ -45,7 +45,7 @@ def freeze(answer: Any) -> str:
     return "Every BatchNorm uses its stored statistics, and every other layer is in train mode."
 
 
-def _kinds(layers: list[Any]) -> str:
+def _class_names(layers: list[Any]) -> str:
     return ", ".join(sorted({type(layer).__name__ for layer in layers}))
 
 
@@ -64,16 +64,16 @@ def _require_frozen(norms: list[Any], top: list[nn.Module], switched_off: set[nn
     if reached and all(norm in top for norm in reached):
         causes.append("Every nested one was missed.")
     if reached and (kinds := [norm for norm in missed if type(norm) not in map(type, reached)]):
-        causes.append(f"Every {_kinds(kinds)} was missed.")
+        causes.append(f"Every {_class_names(kinds)} was missed.")
     expected = f"all {len(norms)} BatchNorm layers in eval mode, {began}"
     raise Wrong(expected, f"{len(missed)} in train mode", " ".join(causes))
 
 
 def _require_training(others: list[nn.Module], began: str) -> None:
-    if resting := [layer for layer in others if not layer.training]:
-        raise Wrong(f"every other layer in train mode, {began}", f"{_kinds(resting)} in eval mode")
+    if in_eval_mode := [layer for layer in others if not layer.training]:
+        raise Wrong(f"every other layer in train mode, {began}", f"{_class_names(in_eval_mode)} in eval mode")
     if frozen := [layer for layer in others if not all(p.requires_grad for p in layer.parameters(recurse=False))]:
-        raise Wrong("every other layer still training", f"requires_grad=False in {_kinds(frozen)}")
+        raise Wrong("every other layer still training", f"requires_grad=False in {_class_names(frozen)}")
 
 
 def variance(answer: Any) -> str:
@@ -97,7 +97,7 @@ def variance(answer: Any) -> str:
     return "That is the variance of all the samples: the statistics merge exactly, without them."
 
 
-def _spread(outputs: Tensor) -> Tensor:
+def _uniformity_loss(outputs: Tensor) -> Tensor:
     return torch.pdist(outputs).neg().exp().mean().log()
 
 
@@ -105,9 +105,9 @@ def cache(answer: Any) -> str:
     for sizes in ([8] * 6, [3, 9, 9, 7, 9, 5]):
         model = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 4)).double()
         inputs = torch.randn(sum(sizes), 6, dtype=torch.float64)
-        (right,) = support.own_gradients(model, [inputs], lambda model, batch: _spread(model(batch)))
+        (right,) = support.own_gradients(model, [inputs], lambda model, batch: _uniformity_loss(model(batch)))
         seen = AnswerLog(model)
-        seen.run(answer, model, seen.loss(_spread), list(inputs.split(sizes)))
+        seen.run(answer, model, seen.loss(_uniformity_loss), list(inputs.split(sizes)))
         window, expected = seen.rest, f"the big batch's gradient, for micro-batches of sizes {sizes}"
         require_any_gradient(window, expected)
         if not support.matches(window.gradient, right):

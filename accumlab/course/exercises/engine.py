@@ -21,16 +21,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from accumlab._text import shorten
 from accumlab.course.exercises.support import TOLERANCE, Check, Wrong, describe_answer
 
-PROGRAMS = 600  # for each step; the tests' rarest fault shows in several of them
+PROGRAMS = 600  # for each step; enough that the rarest bug in the tests shows in several
 MOST_LINES = 14  # lines between a program's leaves and its ending: room for two graphs that share a part
-SHORTENED = 12  # failing programs are shortened, since one alone may get stuck above the shortest
+FAILURES_TO_SHORTEN = 12  # several, because shortening just one may not reach the shortest failing program
 ABSOLUTE_TOLERANCE = 1e-9  # for numbers near 0, since tanh's derivative can be all rounding
-FREEING = 3  # the step that brings the first error, and the check on memory
+FREEING_STEP = 3  # from this step on, graphs are freed, so errors and memory are checked too
 
 Program = tuple[str, ...]
 _LETTERS = "abcdefghijkmnpqrstuvwxyz"  # without l and o, which look like digits
 _NAME = re.compile(r"\b[a-z]\b")
-_ERRORS = ["second time", "inplace"]  # words of PyTorch's two errors
+_ERROR_PHRASES = ["second time", "inplace"]  # these identify PyTorch's two backward errors
 _LEAVES = ["{new} = Value({number}, requires_grad=True)", "{new} = Value({number})"]
 _OPERATIONS = ["{new} = {x} + {y}", "{new} = {x} * {y}", "{new} = {x} * {y}", "{new} = {x}.tanh()"]
 _BACKWARD, _RETAIN = "{tracked}.backward()", "{tracked}.backward(retain_graph=True)"
@@ -60,7 +60,7 @@ class Mismatch(NamedTuple):
 def _random_program(step: int, rng: random.Random) -> Program:
     templates = [line for number in range(1, step + 1) for line in _LINES[number]]
     drawn = rng.choices(templates, k=rng.randint(1, MOST_LINES))
-    ending = rng.choices([_BACKWARD, _RETAIN], k=rng.randint(0, 3)) if step >= FREEING else [_BACKWARD]
+    ending = rng.choices([_BACKWARD, _RETAIN], k=rng.randint(0, 3)) if step >= FREEING_STEP else [_BACKWARD]
     requires_grad: dict[str, bool] = {}
     program = []
     for new, template in zip(_LETTERS, [_LEAVES[0], rng.choice(_LEAVES), *drawn, *ending], strict=False):
@@ -83,7 +83,7 @@ def _random_program(step: int, rng: random.Random) -> Program:
             inherits = "detach" not in line and any(requires_grad[name] for name in _NAME.findall(line)[1:])
             requires_grad[new] = inherits or "requires_grad" in line
         program.append(line)
-    if step >= FREEING:  # a number can be seen to leak only once its variable is deleted
+    if step >= FREEING_STEP:  # a number can be seen to leak only once its variable is deleted
         program += [f"del {name}" for name in rng.sample(list(requires_grad), len(requires_grad))]
     return tuple(program)
 
@@ -108,15 +108,15 @@ def _on_pytorch(program: Program) -> list[LineResult]:
                 break
             exec(_compiled(line), scope)
         except (RuntimeError, NameError, KeyError) as error:
-            return states + [LineResult(words, [], []) for words in _words_in(error)]
+            return states + [LineResult(words, [], []) for words in _error_phrases(error)]
         released = [name for name, storage in storages.items() if storage.expired()]
         storages = {name: storage for name, storage in storages.items() if name not in released}
         states.append(LineResult("", list(_attributes(scope)), released))
     return states
 
 
-def _words_in(error: Exception) -> list[str]:
-    return [words for words in _ERRORS if words in str(error)]
+def _error_phrases(error: Exception) -> list[str]:
+    return [words for words in _ERROR_PHRASES if words in str(error)]
 
 
 def _attributes(scope: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
@@ -128,7 +128,10 @@ def _attributes(scope: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
 
 
 def _both_errors_apply(program: Program) -> bool:
-    """Then the order of the nodes decides which comes first, and more than one order is right."""
+    """Return whether the program fails even without its in-place changes, and even if it retains its graphs.
+
+    Which of the two errors is raised then depends on the order of the nodes, so either is right.
+    """
     unchanged = tuple(line for line in program if ".add_" not in line)
     retained = tuple(line.replace("backward()", "backward(retain_graph=True)") for line in program)
     return bool(_on_pytorch(unchanged)[-1].error and _on_pytorch(retained)[-1].error)
@@ -146,7 +149,10 @@ def _mismatch(scope: dict[str, Any], state: LineResult) -> tuple[str, str] | Non
 
 
 def _is_held(deleted: dict[str, Any], name: str) -> bool:
-    """Return whether anything but `deleted` refers to that number. A float can't have a weak reference."""
+    """Return whether anything but `deleted` refers to that variable's float.
+
+    This compares reference counts, because a float can't have a weak reference.
+    """
     sharers = sum(deleted[other] is deleted[name] for other in deleted)
     unheld = [object()] * sharers
     if sys.getrefcount(deleted[name]) > sys.getrefcount(unheld[0]):
@@ -162,7 +168,7 @@ def _compare(engine: Any, program: Program, step: int) -> Mismatch | None:
     states = _on_pytorch(program)
     gc.freeze()  # so that gc.collect() looks only at this program's few objects
     for length, (line, state) in enumerate(zip(program, states, strict=False), 1):
-        if state.error and step < FREEING:
+        if state.error and step < FREEING_STEP:
             break
         so_far = program[:length]
         outcome = f'a RuntimeError that says "{state.error}"' if state.error else "no error"
@@ -185,7 +191,7 @@ def _compare(engine: Any, program: Program, step: int) -> Mismatch | None:
 
 
 def _is_right(error: Exception, state: LineResult, program: Program) -> bool:
-    said = _words_in(error)
+    said = _error_phrases(error)
     if not state.error or not isinstance(error, RuntimeError) or len(said) != 1:
         return False
     return said == [state.error] or _both_errors_apply(program)
@@ -197,8 +203,8 @@ def _describe_error(error: Exception) -> str:
     return shorten(f"{type(error).__name__}: {error}", 200) + where
 
 
-def _shorter(program: Program) -> Iterator[Program]:
-    """Leave out each line in turn. If it made a variable, try each of the earlier variables in its place."""
+def _shorter_programs(program: Program) -> Iterator[Program]:
+    """Yield the program without each line in turn. If that line set a variable, also try earlier ones for it."""
     for place, line in enumerate(program):
         before, after = program[:place], program[place + 1 :]
         yield before + after
@@ -208,7 +214,7 @@ def _shorter(program: Program) -> Iterator[Program]:
 
 
 def _shorten(engine: Any, difference: Mismatch, step: int) -> Mismatch:
-    for program in _shorter(difference.program):
+    for program in _shorter_programs(difference.program):
         if found := _compare(engine, program, step):
             return _shorten(engine, found, step)
     return difference
@@ -226,7 +232,7 @@ def _check(step: int, engine: Any) -> str:
     programs = [program for number in range(step, 0, -1) for program in _programs(number)]
     try:
         differences = filter(None, (_compare(engine, program, step) for program in programs))
-        found = [_shorten(engine, difference, step) for difference in islice(differences, SHORTENED)]
+        found = [_shorten(engine, difference, step) for difference in islice(differences, FAILURES_TO_SHORTEN)]
     finally:
         gc.unfreeze()  # undoes the gc.freeze() in _compare
     if found:
@@ -234,7 +240,7 @@ def _check(step: int, engine: Any) -> str:
         listing = "".join(f"\n    {line}" for line in program)
         raise Wrong(expected, got, f"Your engine and PyTorch differ at the last line of this program:{listing}")
     errors = sum(bool(_on_pytorch(program)[-1].error) for program in programs)
-    raised = f" Both raise an error in {errors} of them, at the same line." if step >= FREEING else ""
+    raised = f" Both raise an error in {errors} of them, at the same line." if step >= FREEING_STEP else ""
     return f"Your engine agrees with PyTorch on {len(programs):,} random programs.{raised}"
 
 

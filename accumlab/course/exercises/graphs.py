@@ -75,14 +75,14 @@ def _peak(answer: Any, size: int) -> int:
     if not support.matches(seen.rest.gradient, right):
         _explain_gradient(seen, images, right)
     if trace.peak_bytes > BUDGET:
-        raise Wrong(f"a peak within {format_bytes(BUDGET)}", format_bytes(trace.peak_bytes), _why_full(seen))
+        raise Wrong(f"a peak within {format_bytes(BUDGET)}", format_bytes(trace.peak_bytes), _why_over_budget(seen))
     if (passes := len(seen.rest.forwards)) > MOST_PASSES:
         raise Wrong(f"at most {MOST_PASSES} forward passes for {size} images", passes)
     return trace.peak_bytes
 
 
 def _explain_gradient(seen: AnswerLog, images: Tensor, right: Tensor) -> None:
-    """The answer chose its own micro-batches, so they are read from its calls of the loss."""
+    """Raise `Wrong` for a wrong gradient. The answer's micro-batches are recovered from its calls of the loss."""
     window, expected = seen.rest, f"the gradient of all {len(images)} images"
     judging.require_any_gradient(window, expected)
     chosen = [call.given[1] for call in window.losses]
@@ -97,7 +97,7 @@ def _explain_gradient(seen: AnswerLog, images: Tensor, right: Tensor) -> None:
     raise Wrong(expected, f"an error of {error:.2g}", cause or judging.why_scaled(window.gradient, right))
 
 
-def _why_full(seen: AnswerLog) -> str:
+def _why_over_budget(seen: AnswerLog) -> str:
     alive = seen.most_forwards
     if alive.graphs > 1:
         return f"{alive.graphs} graphs were alive at once. {judging.why_alive(alive)}"
@@ -110,7 +110,7 @@ class _Recurrent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.lstm, self.head = nn.LSTM(1, 5, batch_first=True), nn.Linear(5, 1)
-        self.states: list[tuple[Tensor, Tensor]] = []  # given and returned, with h and c stacked
+        self.states: list[tuple[Tensor, Tensor]] = []  # each call's state in and out, with h and c stacked
 
     def forward(self, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         output, after = self.lstm(x, state)
@@ -132,7 +132,7 @@ def truncate(answer: Any) -> str:
         seen = AnswerLog(model, optimizer)
         seen.run(answer, model, optimizer, list(chunks))
         judging.require_steps(seen, length, f"{length} chunks")
-        if len(model.states) == length:  # with more passes, which one feeds which is not known
+        if len(model.states) == length:  # with extra passes, it is unclear which state should feed which
             _require_carried(model.states)
         _require_own_gradients(seen, chunks)
         judging.require_one_graph(seen, SEQUENCES, "chunk")

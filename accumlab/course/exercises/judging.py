@@ -1,6 +1,6 @@
-"""Hold what was seen of an answer to what its exercise asks.
+"""Check the record of what an answer did against what its exercise asks for.
 
-The result decides whether an answer is right. An event is named as the cause only if it accounts for that result.
+Only the result decides whether an answer is right. An event is named as the cause only if it explains that result.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,10 @@ CLIP_TOLERANCE = 1e-4  # clipping adds 1e-6 to the norm
 
 @dataclass(frozen=True)
 class Target:
-    """The right gradient, as a mix of the pieces' own. A call of the loss is a piece's if it was given its `key`."""
+    """The right gradient: the sum of `parts`, one for each micro-batch, times their `weights`.
+
+    A call of the loss belongs to micro-batch i if the tensor `keys[i]` is among its arguments.
+    """
 
     parts: Sequence[Tensor]
     weights: Sequence[float]
@@ -38,16 +41,16 @@ class Target:
         return f"weights {format_numbers(self.weights, 12)} for {plural(len(self.parts), self.noun)}{self.where}"
 
     def calls(self, window: AnswerWindow) -> list[list[Pass]]:
-        return [[call for call in window.losses if _has(call.given, key)] for key in self.keys]
+        return [[call for call in window.losses if _contains(call.given, key)] for key in self.keys]
 
     def loss_weights(self, window: AnswerWindow) -> list[float]:
-        """Return what the backward passes multiplied each piece's loss by, in all."""
+        """Return the total factor with which each micro-batch's loss was back-propagated."""
         return [sum(call.weight for call in own) for own in self.calls(window)]
 
 
-def _has(given: object, key: Tensor) -> bool:
+def _contains(given: object, key: Tensor) -> bool:
     if isinstance(given, list | tuple):
-        return any(_has(item, key) for item in given)
+        return any(_contains(item, key) for item in given)
     return isinstance(given, Tensor) and given.shape == key.shape and bool((given == key).all())
 
 
@@ -86,10 +89,10 @@ def require_gradient(window: AnswerWindow, target: Target) -> None:
     found = fit_weights(gradient, target.parts)
     if not found or not matches(mix(target.parts, found), gradient):
         error = gradient_error(gradient, target.gradient)
-        raise Wrong(expected, f"another gradient, with an error of {error:.2g}", _stale(window))
-    cause = _left_out(window, target, found) or _repeated_or_altered(window, target, found)
+        raise Wrong(expected, f"another gradient, with an error of {error:.2g}", _why_stale(window))
+    cause = _why_left_out(window, target, found) or _repeated_or_altered(window, target, found)
     got = f"weights {format_numbers(found, 12)}" if len(found) > 1 else f"{found[0]:.3g} times that"
-    raise Wrong(expected, got, cause or why_scaled(found, target.weights) or _equal_weights(found, target.weights))
+    raise Wrong(expected, got, cause or why_scaled(found, target.weights) or _why_equal_weights(found, target.weights))
 
 
 def require_any_gradient(window: AnswerWindow, expected: str) -> None:
@@ -111,20 +114,20 @@ def why_empty(window: AnswerWindow) -> str:
 
 
 def why_lost(window: AnswerWindow) -> str:
-    """Name the clears that came between a window's backward passes."""
+    """Return a sentence on any clearing of `.grad` between the window's backward passes, or ""."""
     clears = [change.after for change in window.changes if change.is_clear and 0 < change.after < window.backwards]
     if not clears:
         return ""
     return f".grad was cleared after backward {noun_and_numbers(clears, 'pass')} of {window.backwards}."
 
 
-def _stale(window: AnswerWindow) -> str:
+def _why_stale(window: AnswerWindow) -> str:
     if window.inherited and window.backwards and not any(change.is_clear for change in window.changes):
         return ".grad still held the previous step's gradient when this one's backward began."
     return ""
 
 
-def _left_out(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
+def _why_left_out(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
     missing = [place for place, weight in enumerate(found) if abs(weight) < TOLERANCE]
     if not missing:
         return ""
@@ -140,7 +143,7 @@ def _left_out(window: AnswerWindow, target: Target, found: Sequence[float]) -> s
 
 
 def _repeated_or_altered(window: AnswerWindow, target: Target, found: Sequence[float]) -> str:
-    """Name repeated backward passes if they gave the weights `found`, or a change to `.grad` if those were right."""
+    """Return the cause of the weights `found`, if it is repeated backward passes or a change to `.grad`."""
     given = target.loss_weights(window)
     walks = [sum(call.walks for call in own) for own in target.calls(window)]
     if max(walks) > 1 and matches(given, found):
@@ -152,13 +155,11 @@ def _why_altered(window: AnswerWindow) -> str:
     change = next((change for change in window.changes if change.after and change.old), None)
     if change is None:
         return ""
-    return (
-        f"After backward pass {change.after} of {window.backwards}, something changed the norm of .grad from "
-        f"{change.old:.3g} to {change.new:.3g}."
-    )
+    when = f"After backward pass {change.after} of {window.backwards}"
+    return f"{when}, something changed the norm of .grad from {change.old:.3g} to {change.new:.3g}."
 
 
-def _equal_weights(found: Sequence[float], right: Sequence[float]) -> str:
+def _why_equal_weights(found: Sequence[float], right: Sequence[float]) -> str:
     if not matches(found, [found[0]] * len(found)) or matches(right, [right[0]] * len(right)):
         return ""
     cause = "They all got the same weight, but their counts differ."
@@ -203,7 +204,7 @@ def require_steps(seen: AnswerLog, wanted: int, given: str) -> None:
 
 
 def require_ready_for_more(seen: AnswerLog, model: nn.Module, call_again: Callable[[], object]) -> None:
-    """Require that the answer's next call starts from an empty `.grad`. Check this last, since it trains on."""
+    """Require that the answer's next call starts from an empty `.grad`. Call this last: it may train further."""
     if seen.rest.gradient.any():  # that is fine if the answer clears before its first backward
         again = AnswerLog(model)
         again.run(call_again)
@@ -212,7 +213,10 @@ def require_ready_for_more(seen: AnswerLog, model: nn.Module, call_again: Callab
 
 
 def require_clipped(window: AnswerWindow, target: Target, max_norm: float) -> None:
-    """Require the target, clipped to a `max_norm` below its norm. Check its scale first, with no clip to hide it."""
+    """Require the target's gradient, clipped to `max_norm`, which must be below its norm.
+
+    Clipping hides a wrong scale, so check the scale first, in a run that is not clipped.
+    """
     gradient, whole = window.gradient, target.gradient
     if matches(gradient, whole * max_norm / whole.norm(), CLIP_TOLERANCE):
         return
@@ -225,4 +229,4 @@ def require_clipped(window: AnswerWindow, target: Target, max_norm: float) -> No
     if matches(gradient, whole * gradient.norm() / whole.norm()):
         raise Wrong(expected, f"the right direction, with {got}")
     inside = any(0 < change.after < window.backwards for change in window.changes)
-    raise Wrong(expected, f"another direction, with {got}", _why_altered(window) if inside else _stale(window))
+    raise Wrong(expected, f"another direction, with {got}", _why_altered(window) if inside else _why_stale(window))

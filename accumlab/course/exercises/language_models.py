@@ -26,7 +26,7 @@ Z_TERM = "The z-loss is averaged over this micro-batch's own tokens, and not div
 
 
 class _Outputs(dict[str, Tensor]):
-    """Transformers' outputs answer to both `outputs.logits` and `outputs["logits"]`."""
+    """Mimics Transformers' outputs, which allow both `outputs.logits` and `outputs["logits"]`."""
 
     @property
     def logits(self) -> Tensor:
@@ -42,7 +42,7 @@ def _batch(rows: Sequence[tuple[int, int]]) -> dict[str, Tensor]:
     return {"input_ids": tokens, "attention_mask": real.long(), "labels": labels}
 
 
-def _predicted(labels: Tensor) -> int:
+def _predicted_tokens(labels: Tensor) -> int:
     return int((labels[:, 1:] != IGNORE).sum())
 
 
@@ -58,7 +58,7 @@ _MISCOUNTS: dict[str, Callable[[Tensor, Tensor], Any]] = {
 
 
 def count(answer: Any) -> str:
-    """Small counts agree by chance, so a cause is named only if it fits every window."""
+    """Grade a count of a window's labels. Small counts agree by chance, so a cause must fit every window."""
     shapes = [[(2, 4), (3, 1)], [(4, 7), (0, 2), (1, 1)], [(5, 0)]], [[(0, 5), (0, 3)], [(0, 9)]], [[(9, 90), (0, 40)]]
     windows = [[_batch(rows) for rows in window] for window in shapes]
     got = [support.as_number(answer(copy.deepcopy(window))) for window in windows]
@@ -67,13 +67,13 @@ def count(answer: Any) -> str:
         return [sum(int(counter(batch["labels"], batch["attention_mask"])) for batch in window) for window in windows]
 
     cause = next((text for text, counter in _MISCOUNTS.items() if totals(counter) == got), "")
-    for window, value, right in zip(windows, got, totals(lambda labels, _: _predicted(labels)), strict=True):
+    for window, value, right in zip(windows, got, totals(lambda labels, _: _predicted_tokens(labels)), strict=True):
         if value != right:
             raise Wrong(f"{right} for a window of {plural(len(window), 'micro-batch')}", f"{value:g}", cause)
     return "The right count with padding, with masked prompts, and with a row that has no labels."
 
 
-def _sums(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _summed_losses(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return the cross-entropy and the weighted z-loss, each summed over the predicted tokens."""
     kept = labels[:, 1:] != IGNORE
     logits, labels = logits[:, :-1][kept], labels[:, 1:][kept]
@@ -84,7 +84,7 @@ def z_loss(answer: Any) -> str:
     for rows, others in (([(2, 4), (0, 3)], 0), ([(3, 2), (1, 6), (0, 4)], 21), ([(4, 0)], 9)):
         labels = _batch(rows)["labels"]
         logits = torch.randn(*labels.shape, WORDS, dtype=torch.float64, requires_grad=True)
-        own, (main, z) = _predicted(labels), _sums(logits, labels)
+        own, (main, z) = _predicted_tokens(labels), _summed_losses(logits, labels)
         total = own + others
         loss = answer(_Outputs(logits=logits), labels.clone(), num_items_in_batch=torch.tensor(total))
         everywhere = Z_WEIGHT * logits.logsumexp(-1).square()

@@ -1,4 +1,4 @@
-"""Lesson 11."""
+"""Lesson 11: estimate the gradient's signal and noise, and the steps that a batch size needs."""
 
 from typing import Any
 
@@ -8,28 +8,28 @@ from torch import Tensor
 from accumlab.course.exercises import support
 from accumlab.course.exercises.support import Check, Wrong
 
-WINDOWS = 2000  # enough to bring the average of a fair estimate within about 1%
-MARGIN = 0.05  # several times that
+WINDOWS = 2000  # enough to bring the average of an unbiased estimate within about 1%
+MARGIN = 0.05  # the relative error allowed, which is several times that 1%
 
 
 def signal_and_noise(answer: Any) -> str:
-    """Any estimate passes that is right on average. The truth comes from every sample's own gradient."""
+    """Pass any estimate that is right on average. The true values come from per-sample gradients."""
     each = torch.stack(support.own_gradients(support.classifier(), support.batches([1] * 24)))
     truth = {"signal": each.mean(0).square().sum().item(), "noise": each.var(0, correction=0).sum().item()}
-    # Last come all windows of two samples. Their signal is often negative, which shows up an answer that cuts it off.
+    # The last case has every window of two samples. Their signal is often negative, which exposes an answer that clamps
+    # it.
     every_pair = torch.cartesian_prod(*[torch.arange(len(each))] * 2)[:, :, None]
     for rows in [*(torch.randint(len(each), (WINDOWS, *shape)) for shape in ((4, 8), (16, 2), (2, 24))), every_pair]:
         windows, (length, size) = each[rows].mean(2), rows.shape[1:]
         pairs = torch.tensor([_pair(answer(window.clone(), size)) for window in windows], dtype=torch.float64)
         found = dict(zip(truth, pairs.mean(0).tolist(), strict=True))
-        for name in sorted(truth, key=lambda name: -abs(found[name] / truth[name] - 1)):  # the further off comes first
+        for name in sorted(truth, key=lambda name: -abs(found[name] / truth[name] - 1)):  # the worse one first
             if not abs(found[name] / truth[name] - 1) < MARGIN:
                 expected = f"a {name} near {truth[name]:.3g}, averaged over windows of {length} × {size} samples"
                 raise Wrong(expected, f"{found[name]:.3g}", _cause(name, pairs, windows, size))
     scale, right = found["noise"] / found["signal"], truth["noise"] / truth["signal"]
-    return (
-        f"Averaged over many windows, yours give a noise scale of {scale:.1f}. Per-sample gradients give {right:.1f}."
-    )
+    yours = f"Averaged over many windows, yours give a noise scale of {scale:.1f}."
+    return f"{yours} Per-sample gradients give {right:.1f}."
 
 
 def _pair(returned: Any) -> list[float]:

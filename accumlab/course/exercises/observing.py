@@ -1,4 +1,4 @@
-"""See what an answer does to a model: its passes, the graphs that it keeps, and all that happens to `.grad`.
+"""Record what an answer does to a model: its passes, the graphs that it keeps, and every change to `.grad`.
 
 This only measures, so it doesn't matter how an answer is written. What happened to `.grad` is read from the recorder's
 log, and the passes are followed through hooks on the grader's own model and loss.
@@ -29,13 +29,13 @@ class Pass:
     given: tuple[Any, ...] = ()  # a loss's arguments, other than tensors with a graph
     has_graph: bool = False
     walks: int = 0  # backward passes that went through it
-    weight: float = 0.0  # for a loss: what those passes multiplied it by, in all
-    walked_at: int = 0  # the log's clock when the latest walk began
+    weight: float = 0.0  # for a loss: the total factor with which it was back-propagated
+    walked_at: int = 0  # the log's clock at the latest of those backward passes
 
 
 @dataclass(frozen=True)
 class NormChange:
-    """Something other than backward changed the length of `.grad`, after that many of the window's backward passes."""
+    """A change to the norm of `.grad` that backward didn't make. It came `after` that many backward passes."""
 
     after: int
     clock: int
@@ -49,11 +49,11 @@ class NormChange:
 
 @dataclass(frozen=True, order=True)
 class LiveGraphs:
-    """The passes whose graphs were alive at one moment. Of two moments, the one with more samples is the larger."""
+    """Counts of the graphs that were alive at one moment. Instances are ordered by `samples` first."""
 
     samples: int = 0
     graphs: int = 0
-    retained: int = field(default=0, compare=False)  # those that a backward had already gone through
+    retained: int = field(default=0, compare=False)  # graphs still alive after a backward pass ran them
 
     @classmethod
     def of(cls, calls: list[Pass]) -> "LiveGraphs":
@@ -62,7 +62,7 @@ class LiveGraphs:
 
 @dataclass
 class AnswerWindow:
-    """All that happened up to an optimizer step, or up to the answer's end."""
+    """Everything that happened between two optimizer steps, or between the last step and the answer's end."""
 
     forwards: list[Pass] = field(default_factory=list)
     losses: list[Pass] = field(default_factory=list)
@@ -82,13 +82,13 @@ class AnswerLog:
         self.weights: list[Tensor] = []  # the model's, before each step
         self.rest = AnswerWindow()
         self.most_forwards = self.most_losses = LiveGraphs()
-        # Each pass, for as long as a tensor that only its graph holds is alive.
+        # A pass stays in these while its graph is alive: each value is a tensor that only that graph holds.
         self._live_forwards: WeakValueDictionary[Pass, Tensor] = WeakValueDictionary()
         self._live_losses: WeakValueDictionary[Pass, Tensor] = WeakValueDictionary()
         self._parameters = list(model.parameters())
         self._recorder = Recorder(LoopLog(is_detailed=True))
-        self._norms: dict[int, float] = {}  # of each parameter's `.grad`, in the log as far as it has been read
-        self._clock = 0  # how far that is
+        self._norms: dict[int, float] = {}  # each parameter's `.grad` norm, as of `_clock`
+        self._clock = 0  # the log has been read up to this time
 
         # Lambdas, not bound methods: an answer that copies the model must not copy this with it.
         last_layer = [layer for layer in model.modules() if list(layer.parameters(recurse=False))][-1]
@@ -106,13 +106,13 @@ class AnswerLog:
         return result
 
     def loss(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """Return the function to hand to the answer in place of `function`."""
+        """Return a wrapper of the loss `function` that records its calls. Pass it to the answer."""
 
         def watched(*args: Any, **kwargs: Any) -> Tensor:
             arguments = (*args, *kwargs.values())
             given = tuple(value for value in arguments if not getattr(value, "requires_grad", False))
             call = Pass(len(arguments[0]) if arguments and isinstance(arguments[0], Tensor) else 1, given)
-            result = self._mark(function(*args, **kwargs), call, self._live_losses)
+            result = self._track_graph(function(*args, **kwargs), call, self._live_losses)
             self.rest.losses.append(call)
             self.most_losses = max(self.most_losses, LiveGraphs.of(list(self._live_losses)))
             return result
@@ -127,13 +127,16 @@ class AnswerLog:
 
     def _forward(self, output: Tensor) -> Tensor:
         call = Pass(len(output))
-        output = self._mark(output, call, self._live_forwards)
+        output = self._track_graph(output, call, self._live_forwards)
         self.rest.forwards.append(call)
         self.most_forwards = max(self.most_forwards, LiveGraphs.of(list(self._live_forwards)))
         return output
 
-    def _mark(self, output: Tensor, call: Pass, live: WeakValueDictionary[Pass, Tensor]) -> Tensor:
-        """Multiply by a 1 that only the graph holds. It dies when backward frees the graph, or nothing reaches it."""
+    def _track_graph(self, output: Tensor, call: Pass, live: WeakValueDictionary[Pass, Tensor]) -> Tensor:
+        """Return `output` times a tensor of 1 that only the graph holds, to track the graph's lifetime.
+
+        That tensor dies when backward frees the graph, or when nothing refers to the graph any more.
+        """
         if not (torch.is_grad_enabled() and output.requires_grad):
             return output
         one = torch.ones((), dtype=output.dtype)
@@ -141,11 +144,11 @@ class AnswerLog:
         live[call] = one
         marked = output * one
         assert marked.grad_fn
-        # On the node: a tensor's hook also fires when autograd.grad stops at that tensor.
-        marked.grad_fn.register_prehook(lambda gradients: self._walked(call, gradients[0]))
+        # Hook the node, because a tensor's hook also fires when autograd.grad stops at that tensor.
+        marked.grad_fn.register_prehook(lambda gradients: self._on_backward(call, gradients[0]))
         return marked
 
-    def _walked(self, call: Pass, gradient: Tensor) -> None:
+    def _on_backward(self, call: Pass, gradient: Tensor) -> None:
         call.walks += 1
         call.weight += gradient.item() if gradient.ndim == 0 else 0
         call.walked_at = self._recorder.log.clock
@@ -174,7 +177,7 @@ class AnswerLog:
         self.weights.append(nn.utils.parameters_to_vector(self._parameters).detach().clone())
 
     def _step_ends(self) -> None:
-        """End the window only now, because a closure makes its gradient inside the step."""
+        """End the window after the step and not before it, because a closure computes its gradient inside the step."""
         self._end_window()
         self.steps.append(self.rest)
         self.rest = AnswerWindow()

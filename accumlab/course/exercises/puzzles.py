@@ -1,4 +1,4 @@
-"""The puzzles. Each one states the big batch's training, and one grader holds any loop to it and to a memory budget."""
+"""The puzzles. Each defines a big-batch training, and one grader checks a loop against it and a memory budget."""
 
 import copy
 from collections import OrderedDict
@@ -22,9 +22,9 @@ from accumlab.experiments.tasks import class_loss
 from accumlab.memory import track_memory
 
 MICRO_BATCH_SIZE, WINDOW_LENGTH = 16, 4
-SAMPLES = 192  # a first, a middle and a last step; tracking memory makes each further one slow
+SAMPLES = 192  # three steps: a first, a middle and a last. More would be slow under `track_memory`
 STEPS_TOLERANCE = 1e-5  # several steps add up the rounding of a factor that the learner worked out in float32
-ACTIVATION_BUDGET = 1.5  # in micro-batches: room for small tensors beside one graph, and none for a second graph
+ACTIVATION_BUDGET = 1.5  # times one micro-batch's activations: room for small tensors, but not for a second graph
 
 
 def _network(first: nn.Module, width: int, classes: int = 10) -> nn.Module:

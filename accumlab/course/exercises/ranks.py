@@ -1,4 +1,4 @@
-"""Lesson 08."""
+"""Lesson 08: accumulate under DDP, with one all-reduce and the right weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,16 +16,16 @@ from accumlab.experiments import Workers
 from accumlab.experiments.tasks import class_loss
 
 MICRO_BATCH_SIZE = 5
-TIMEOUT = 60  # seconds for an answer that takes milliseconds. The ranks' start and other programs' work don't count
+TIMEOUT = 60  # seconds, though a right answer takes milliseconds. Starting the ranks doesn't count
 
 
 class _AllReduces(DispatchMode):
-    """Counts exchanges of gradient, DDP's or the answer's own. A total of counts or losses is not one."""
+    """Records all-reduces of gradients, by DDP or by the answer. Those of one number, such as a count, are skipped."""
 
     def __init__(self, seen: AnswerLog) -> None:
         super().__init__()
         self.seen = seen
-        self.after: list[int] = []  # how many forward passes had run at each
+        self.after: list[int] = []  # for each all-reduce, the number of forward passes before it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         has_gradient = any(call.walks for call in self.seen.rest.forwards)
@@ -35,7 +35,7 @@ class _AllReduces(DispatchMode):
 
 
 @dataclass
-class _Rank:
+class _RankResult:
     """What one rank saw, as data that can be sent back."""
 
     gradient: Tensor
@@ -48,12 +48,12 @@ class _Rank:
     alive: LiveGraphs
 
 
-def _start(rank: int, device: torch.device) -> None:
-    """Do the slow imports, before the answer's clock runs."""
+def _warm_up(rank: int, device: torch.device) -> None:
+    """Do DDP's slow imports, so that they don't count towards the answer's timeout."""
     DistributedDataParallel(classifier())
 
 
-def _on_a_rank(rank: int, device: torch.device, answer: Any, length: int) -> _Rank:
+def _on_a_rank(rank: int, device: torch.device, answer: Any, length: int) -> _RankResult:
     torch.manual_seed(0)
     model, everything = classifier(), batches([MICRO_BATCH_SIZE] * (2 * length))
     parts, seen = own_gradients(model, everything), AnswerLog(model)
@@ -64,11 +64,14 @@ def _on_a_rank(rank: int, device: torch.device, answer: Any, length: int) -> _Ra
     window = seen.rest
     synced = [number for number, is_outside in enumerate(outside, 1) if is_outside]
     causes = why_empty(window), why_lost(window)
-    return _Rank(window.gradient, parts, reduces.after, synced, len(outside), *causes, seen.most_forwards)
+    return _RankResult(window.gradient, parts, reduces.after, synced, len(outside), *causes, seen.most_forwards)
 
 
 def _stop_if_untouched(answer: Any) -> None:
-    """Raise for an untouched answer, to spare Run All the ranks' start. Only they can judge any other error."""
+    """Let an untouched answer raise NotImplementedError here, so that no ranks are started for it.
+
+    Other errors are ignored, because this call has dummy arguments.
+    """
     try:
         answer(None, None, None)
     except NotImplementedError:
@@ -80,7 +83,7 @@ def _stop_if_untouched(answer: Any) -> None:
 def no_sync(answer: Any) -> str:
     _stop_if_untouched(answer)
     with Workers(2, "cpu") as workers:
-        workers.run(_start)
+        workers.run(_warm_up)
         for length in (4, 3, 1):
             try:
                 first, second = workers.run(_on_a_rank, answer, length, timeout=TIMEOUT)
@@ -93,7 +96,7 @@ def no_sync(answer: Any) -> str:
     return "The big batch's gradient on two real ranks, with one all-reduce."
 
 
-def _require_one_exchange(first: _Rank, second: _Rank, length: int) -> None:
+def _require_one_exchange(first: _RankResult, second: _RankResult, length: int) -> None:
     expected = f"1 all-reduce of the gradient for {length} micro-batches"
     if not first.gradient.any():
         raise Wrong("the big batch's gradient", "no gradient", first.why_empty)
@@ -111,14 +114,12 @@ def _require_one_exchange(first: _Rank, second: _Rank, length: int) -> None:
         raise Wrong(wrong.expected, wrong.got, wrong.cause or first.why_lost) from None
 
 
-def _why_exchanged(rank: _Rank) -> str:
+def _why_exchanged(rank: _RankResult) -> str:
     if rank.forwards and not rank.synced and not rank.reduces:
         return "Every forward pass ran inside no_sync, and that is when DDP decides whether to exchange."
     if rank.synced and rank.synced == rank.reduces:
-        return (
-            f"Of {rank.forwards} forward passes, {noun_and_numbers(rank.synced, 'number')} ran outside no_sync. "
-            "DDP exchanges in the backward that follows each such pass."
-        )
+        outside = f"Of {rank.forwards} forward passes, {noun_and_numbers(rank.synced, 'number')} ran outside no_sync."
+        return f"{outside} DDP exchanges in the backward that follows each such pass."
     return f"They came after forward passes {format_numbers(rank.reduces)}." if rank.reduces else ""
 
 

@@ -1,4 +1,4 @@
-"""The graders' inputs, and their way to say no. They work in float64 on the CPU, on data that no lesson has shown."""
+"""Inputs and checks that the graders share. They work in float64 on the CPU, on data that no lesson has shown."""
 
 import copy
 import math
@@ -18,7 +18,7 @@ TOLERANCE = 1e-6  # loose enough for a weight that the learner worked out in flo
 
 
 class Wrong(Exception):
-    """`cause` is something that was measured on this answer, or empty. It is never a guess at the answer's code."""
+    """Raised by a grader for a wrong answer. `cause` is a fact measured on this answer, or "". It is never a guess."""
 
     def __init__(self, expected: object, got: object, cause: str = "") -> None:
         super().__init__(str(expected), str(got), cause)

@@ -20,6 +20,7 @@ from accumlab.tools.checker import KINDS
 
 SCALE = 1024.0  # the GradScaler's, at the start
 NO_CLIP = 1e9  # a max_norm that no gradient here reaches, even while it is scaled
+GENTLE, STEEP = 0.01, 20  # factors on the loss, for a gradient norm well below and well above the usual max_norm
 STEPS, MICRO_BATCH_SIZE = 3, 5
 VERDICTS = {
     "": "same",
@@ -54,11 +55,11 @@ class _ScaledRun:
 
 
 def one_step(answer: Any) -> str:
-    for length in (3, 4):  # a gentle loss, which no usual limit clips, shows the scaling alone
-        _require_unclipped(_ScaledRun(answer, length, NO_CLIP, 0.01))
-    _require_clipped(_ScaledRun(answer, 3, 0.5, 20), 0.5)
+    for length in (3, 4):  # a gradient too small to be clipped tests the scaling alone
+        _require_unclipped(_ScaledRun(answer, length, NO_CLIP, GENTLE))
+    _require_clipped(_ScaledRun(answer, 3, 0.5, STEEP), 0.5)
     _require_no_other_limit(_ScaledRun(answer, 3, NO_CLIP, 1000))
-    _require_clipped(_ScaledRun(answer, 4, 3.0, 20), 3.0)
+    _require_clipped(_ScaledRun(answer, 4, 3.0, STEEP), 3.0)
     _require_skipped(_ScaledRun(answer, 3, 1.0, math.inf))
     return "One step on the unscaled, clipped gradient, none after an overflow, and all ready for the next window."
 
@@ -150,7 +151,7 @@ def name_the_kind(answer: Any) -> str:
 
 def repair(answer: Any) -> str:
     # A clip hides a wrong scale, so a gentle loss comes first. The steep one gives the clip something to do.
-    for length, steepness in ((4, 0.01), (3, 0.01), (4, 20), (3, 20)):
+    for length, steepness in ((4, GENTLE), (3, GENTLE), (4, STEEP), (3, STEEP)):
         _train_with_clip(answer, length, steepness)
     return "Every step has the big batch's gradient, clipped to 1, and the history holds numbers with no graph."
 
@@ -209,7 +210,7 @@ def resume(answer: Any) -> str:
             place = answer(steps, micro_batches, length)
             support.require_list(place, 2, "two numbers to be returned, the epoch and the micro-batches to skip")
             got = tuple(map(support.as_number, place))
-            # To skip all of the epoch before is to start at this one's beginning.
+            # Skipping all of the previous epoch is the same as starting this one, so that is accepted too.
             if got != right and not (steps and right[1] == 0 and got == (right[0] - 1, micro_batches)):
                 given = f"steps={steps}, micro_batches={micro_batches} and n={length}"
                 cause = "That skips one micro-batch for each step." if got == divmod(steps, micro_batches) else ""

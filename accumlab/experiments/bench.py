@@ -21,14 +21,14 @@ from accumlab.memory import MemoryTrace, track_memory
 
 PRECISIONS = ("float64", "float32", "bfloat16", "float16")
 MEASURES = ("weights", "memory", "time")
-FLOAT16_SCALE = 1024.0  # against underflow; every figure is a ratio of gradients, so it cancels
+FLOAT16_SCALE = 1024.0  # a loss scale against underflow; errors and weights are ratios, so it cancels
 COLLATE_SEED = 1000  # so that collate and dropout don't draw the same numbers
-LONGEST_TIMING = 2  # seconds; a scheme that has taken this long is timed well enough without more repeats
+TIMING_BUDGET = 2  # seconds; once a scheme's runs add up to this, it is not timed again
 T = TypeVar("T")
 
 
 class Bench:
-    """The first `batch_size` samples of a task, on a device, in a precision, under a memory limit.
+    """Runs schemes on the first `batch_size` samples of a task, with a given device, precision and memory limit.
 
     The arguments are those of `compare`.
     """
@@ -72,7 +72,7 @@ class Bench:
 
         return function if self.autocast is None else wrapped
 
-    def _place(self, value: Any) -> Any:
+    def _to_device(self, value: Any) -> Any:
         if isinstance(value, Tensor):  # a copy, in case a scheme changes its batch in place
             return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)
         return value.to(self.device) if hasattr(value, "to") else value
@@ -80,7 +80,7 @@ class Bench:
     def window(self, size: int, seed: int = 0) -> list[Batch]:
         groups = (self.samples[start : start + size] for start in range(0, len(self.samples), size))
         with _device.seeded(COLLATE_SEED + seed):  # a collate function may mask or mix at random
-            return [map_leaves(self._place, self.task.collate(group)) for group in groups]
+            return [map_leaves(self._to_device, self.task.collate(group)) for group in groups]
 
     def collates_at_random(self, size: int) -> bool:
         """Return whether two seeds give different batches. `collate` may have a generator of its own."""
@@ -99,14 +99,14 @@ class Bench:
 
     @contextmanager
     def _without_noise(self, model: nn.Module) -> Iterator[None]:
-        """Memory and time are measured with dropout and TF32, as the user trains. Only gradients go without."""
+        """Turn off TF32 and, unless it was asked for, dropout. Memory and time are measured without this."""
         if not self.dropout:
             zero_dropout_rates(model, self.rates_switched_off.add)
         with _device.tf32_off(), nullcontext() if self.dropout else dropout_off(self.rates_switched_off.add):
             yield
 
     def require_own_gradient(self, size: int) -> None:
-        """Refuse a loss_fn that closes over the user's model: it would train that one, and not the copy."""
+        """Raise if `loss_fn` gives no gradient, or uses the user's original model in place of the copy."""
         originals = {id(parameter) for parameter in self.task.model.parameters()}
         with _device.seeded(0, self.device):
             loss = scalar(self.task.loss_fn(self.model(), self.window(size)[0]))
@@ -145,7 +145,7 @@ class Bench:
         model, window = self.model(), self.window(size)
         times: list[float] = []
         with _device.seeded(0, self.device):
-            while len(times) < self.repeats and sum(times) < LONGEST_TIMING:
+            while len(times) < self.repeats and sum(times) < TIMING_BUDGET:
                 model.zero_grad()
                 start = _device.clock(self.device)
                 scheme(model, self.task.loss_fn, window, self.task.count)
@@ -159,11 +159,11 @@ class Bench:
         except Exception as error:
             if not _device.is_out_of_memory(error):
                 raise
-        self.release()  # out here, where the traceback no longer holds the tensors
+        self.release()  # after the `except` block, when the traceback no longer holds the tensors
         return None
 
     def release(self) -> None:
-        if self.limit is None:  # a pretend limit has nothing to hand back, and collecting garbage is slow
+        if self.limit is None:  # a simulated limit leaves nothing to release, and collecting garbage is slow
             _device.release_memory(self.device)
 
 

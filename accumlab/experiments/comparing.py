@@ -21,7 +21,8 @@ from accumlab.experiments.results import Comparison, Row, versions
 from accumlab.experiments.schemes import Choice, big_batch
 from accumlab.experiments.tasks import Task
 
-MOST_FITTED = 1 << 25  # micro-batches × parameters; fitting weights holds every micro-batch's gradient at once
+# Fitting the weights holds every micro-batch's gradient at once, so micro-batches × parameters is limited to this.
+MOST_ELEMENTS_TO_FIT = 1 << 25
 Progress = Callable[[int, int, str], None]
 
 
@@ -123,7 +124,7 @@ def compare_on(bench: Bench, schemes: Choice, sizes: list[int], progress: Progre
 
 
 def plain_limit(limit: Any) -> float | None:
-    """Return a memory limit as one of Python's own numbers, which JSON can take."""
+    """Check a memory limit, and return it as a Python int or float, so that it can be saved as JSON."""
     if limit is None:
         return None
     if not isinstance(limit, Real) or not float(limit) >= 0:
@@ -132,7 +133,7 @@ def plain_limit(limit: Any) -> float | None:
 
 
 def whole_number(name: str, value: Any) -> int:
-    """Return the argument called `name` as Python's own int, or refuse it if it is not 1 or more."""
+    """Return the argument called `name` as a Python int. Raise ValueError unless it is an integer, 1 or more."""
     if not isinstance(value, Integral) or value < 1:
         raise ValueError(f"{name}={value!r} is not possible; pass a whole number, 1 or more")
     return int(value)
@@ -155,11 +156,11 @@ def _checked_sizes(batch_size: int, given: Any) -> list[int]:
 def _reference(bench: Bench, smallest: int) -> tuple[str, Tensor, float | None]:
     """Return the name, gradient and noise floor of the big batch, or of an exact scheme if that doesn't fit."""
     known = bundled_schemes.available(bench.task)
-    stand_in = next(name for name in ("gradient_cache", "exact_batchnorm", "accumulate") if name in known)
-    if stand_in != "gradient_cache":  # the bundled scheme accepts an inexact window, and a reference must not
-        known[stand_in] = partial(accumulate, exact_batchnorm=stand_in == "exact_batchnorm")
+    fallback = next(name for name in ("gradient_cache", "exact_batchnorm", "accumulate") if name in known)
+    if fallback != "gradient_cache":  # the bundled scheme accepts an inexact window, and a reference must not
+        known[fallback] = partial(accumulate, exact_batchnorm=fallback == "exact_batchnorm")
     halves = [smallest >> shift for shift in range(smallest.bit_length())]
-    candidates = [("big_batch", len(bench.samples))] + [(stand_in, size) for size in halves]
+    candidates = [("big_batch", len(bench.samples))] + [(fallback, size) for size in halves]
 
     def attempt(name: str, size: int) -> tuple[str, Tensor, float | None]:
         try:
@@ -176,7 +177,7 @@ def _reference(bench: Bench, smallest: int) -> tuple[str, Tensor, float | None]:
             noise = gradient_error(bench.gradient(known[name], size, seed=1)[0], gradient)
         return name if name == "big_batch" else f"{name} in micro-batches of {size}", gradient, noise
 
-    # With two samples, because BatchNorm takes no fewer.
+    # This check uses two samples, because BatchNorm needs at least two.
     bench.if_it_fits(bench.require_own_gradient, min(len(bench.samples), 2))
     for name, size in candidates:
         if found := bench.if_it_fits(attempt, name, size):
@@ -185,8 +186,8 @@ def _reference(bench: Bench, smallest: int) -> tuple[str, Tensor, float | None]:
 
 
 def _own_gradients(bench: Bench, size: int) -> list[Tensor] | None:
-    """Return the gradients that a row's weights are fitted to, if those are asked for and can be had."""
-    if "weights" not in bench.measure or bench.parameters * -(-len(bench.samples) // size) > MOST_FITTED:
+    """Return each micro-batch's gradient, for fitting weights. Return None if not wanted, too large or failing."""
+    if "weights" not in bench.measure or bench.parameters * -(-len(bench.samples) // size) > MOST_ELEMENTS_TO_FIT:
         return None
     try:
         return bench.if_it_fits(bench.own_gradients, size)

@@ -27,7 +27,18 @@ def adamw(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
 
 @dataclass(frozen=True, repr=False)
 class Forecast:
-    """Bytes for a training step in the middle of a run: optimizer state exists, and so does a part of the gradient."""
+    """The predicted memory of a training step, as `forecast` returns it. Sizes are in bytes.
+
+    The step is one in the middle of a run: the optimizer's state exists, and `.grad` already holds a gradient.
+
+    >>> model = torch.nn.Linear(1000, 1000, bias=False)
+    >>> plan = experiments.forecast(model, lambda n: torch.ones(n, 1000), lambda model, batch: model(batch).mean())
+    >>> plan.parts(micro_batch_size=8)["weights"]
+    4000000
+    >>> size = plan.largest_micro_batch(memory_bytes=1e9)
+    >>> plan.peak_bytes(size) <= 1e9 < plan.peak_bytes(size + 1)
+    True
+    """
 
     parameters: int
     weight_bytes: int
@@ -38,13 +49,17 @@ class Forecast:
     _per_sample: Tensor = field(compare=False)
 
     def peak_bytes(self, micro_batch_size: int) -> int:
-        """Return the most bytes that are alive at once, in a step with micro-batches of that size."""
+        """Return the most bytes that are alive at once, in a step with `micro_batch_size` samples a pass."""
         if micro_batch_size < 1:
             raise ValueError(f"micro_batch_size={micro_batch_size} is not possible; pass 1 or more")
         return int((self._fixed + self._per_sample * micro_batch_size).max())
 
     def parts(self, micro_batch_size: int) -> dict[str, int]:
-        """Return the peak's parts. The last also holds the temporaries of backward and of the optimizer."""
+        """Return the peak at `micro_batch_size`, split into four parts, in bytes.
+
+        The keys are "weights", "gradients", "optimizer state" and "activations and temporaries". The last is the peak
+        minus the other three, so it includes the temporaries of backward and of the optimizer.
+        """
         parts = {
             "weights": self.weight_bytes,
             "gradients": self.gradient_bytes,
@@ -53,7 +68,7 @@ class Forecast:
         return {**parts, "activations and temporaries": self.peak_bytes(micro_batch_size) - sum(parts.values())}
 
     def largest_micro_batch(self, memory_bytes: float) -> int:
-        """Return the largest micro-batch whose peak is within `memory_bytes`, or 0 if one sample is too much."""
+        """Return the largest micro-batch size whose peak is within `memory_bytes`, or 0 if one sample doesn't fit."""
         if self.peak_bytes(1) > memory_bytes:
             return 0
         growing = self._per_sample > 0
@@ -110,7 +125,7 @@ def forecast(
         if lora:
             model = meta_copy(pretrained.with_lora(model, lora, _as_list(lora_targets)))
         with as_on(device):
-            if autocast:  # on `meta` that is only a switch, which a checkpoint knows how to set again
+            if autocast:  # on `meta` this only sets a flag, which a checkpoint restores when it recomputes
                 loss_fn = torch.autocast("cpu", autocast)(loss_fn)
             return _trace(model, make_batch, loss_fn, make_optimizer(model.parameters()))
 
@@ -162,16 +177,16 @@ def _trace(
 
     with KnownValues(), torch.enable_grad():
         forward_and_backward(2)
-        # Not 1: operations take short cuts for a dimension of that size.
+        # Size 1 is avoided, because operations take short cuts for a dimension of that size.
         two, three = timeline(lambda: forward_and_backward(2)), timeline(lambda: forward_and_backward(3))
     optimizer.step()
     stepping = timeline(optimizer.step)
     if len(two) != len(three) or not (three > two).any():
         raise ValueError("make_batch(n) must give n samples, and the step must run the same operations for every n")
 
-    weights = _bytes([*model.parameters(), *model.buffers()])
-    gradients = _bytes(parameter.grad for parameter in model.parameters())
-    state = _bytes(value for values in optimizer.state.values() for value in values.values())
+    weights = _meta_bytes([*model.parameters(), *model.buffers()])
+    gradients = _meta_bytes(parameter.grad for parameter in model.parameters())
+    state = _meta_bytes(value for values in optimizer.state.values() for value in values.values())
     fixed = torch.cat([two - 2 * (three - two), stepping]) + weights + gradients + state
     per_sample = torch.cat([three - two, torch.zeros_like(stepping)])
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -205,5 +220,5 @@ def forecast_transformer(
     return forecast(make_model, make_batch, tasks.class_loss, make_optimizer, **options)
 
 
-def _bytes(values: Iterable[Any]) -> int:
+def _meta_bytes(values: Iterable[Any]) -> int:
     return sum(value.nbytes for value in values if isinstance(value, Tensor) and value.is_meta)

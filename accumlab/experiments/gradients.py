@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-PIECE = 1 << 24  # elements widened to float64 at a time, so that a large model's copy takes 128 MB
-# `fit_weights` can't tell parts apart that differ by less than their rounding: this many of their type's eps, or at
-# most this share, which keeps half-precision parts usable.
-ALIKE_EPS, ALIKE_SHARE = 30, 1e-3
+CHUNK_ELEMENTS = 1 << 24  # converted to float64 at a time, so that a large model's copy takes 128 MB
+# `fit_weights` can't tell apart gradients that differ only by rounding. Its least-squares cutoff is this many times
+# the dtype's eps, with an upper limit so that half-precision gradients can still be fitted.
+RCOND_IN_EPS, LARGEST_RCOND = 30, 1e-3
 
 
 def trained_parameters(model: nn.Module) -> list[nn.Parameter]:
@@ -30,13 +30,13 @@ def gradient_of(model: nn.Module) -> Tensor:
     tensor([3., 4., 1.])
     """
     parts = [
-        torch.zeros(p.numel(), dtype=p.dtype) if p.grad is None else _whole(p.grad.detach()).flatten().cpu()
+        torch.zeros(p.numel(), dtype=p.dtype) if p.grad is None else _gathered(p.grad.detach()).flatten().cpu()
         for p in trained_parameters(model)
     ]
     return torch.cat([torch.view_as_real(part).flatten() if part.is_complex() else part for part in parts])
 
 
-def _whole(gradient: Tensor) -> Tensor:
+def _gathered(gradient: Tensor) -> Tensor:
     return gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient.to_dense()
 
 
@@ -45,7 +45,7 @@ def _sums(gradient: Tensor, reference: Tensor) -> list[float]:
     if gradient.numel() != reference.numel():
         raise ValueError(f"can't compare {gradient.numel()} numbers with {reference.numel()}; use the same model")
     total = torch.zeros(4, dtype=torch.float64)
-    pieces = (tensor.detach().cpu().flatten().split(PIECE) for tensor in (gradient, reference))
+    pieces = (tensor.detach().cpu().flatten().split(CHUNK_ELEMENTS) for tensor in (gradient, reference))
     for g, r in ((g.double(), r.double()) for g, r in zip(*pieces, strict=True)):
         total += torch.stack([(g - r) @ (g - r), g @ g, r @ r, g @ r])
     return total.tolist()
@@ -75,7 +75,7 @@ def fit_weights(gradient: Tensor, parts: Sequence[Tensor]) -> tuple[float, ...] 
     used = lengths > 0  # a micro-batch without labels has no gradient to weight
     weights = torch.zeros(len(parts), dtype=torch.float64)
     if used.any():
-        noise = min(ALIKE_SHARE, ALIKE_EPS * torch.finfo(gradient.dtype).eps)
+        noise = min(LARGEST_RCOND, RCOND_IN_EPS * torch.finfo(gradient.dtype).eps)
         fit = torch.linalg.lstsq(basis[:, used] / lengths[used], gradient.double()[:, None], noise, driver="gelsd")
         if fit.rank < used.sum():
             return None

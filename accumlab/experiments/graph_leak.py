@@ -15,8 +15,8 @@ from accumlab.experiments.comparing import Progress, plain_limit, whole_number
 from accumlab.experiments.results import Leak, LeakRow, versions
 from accumlab.memory import track_memory
 
-CHUNK = 16  # weeks a step
-OFFSET = 131  # weeks between the sequences of a batch: no whole number of years, so their seasons differ
+WEEKS_PER_STEP = 16
+STAGGER = 131  # weeks between a batch's sequences: not whole years, so that their seasons differ
 
 
 def leak(
@@ -60,17 +60,17 @@ class _Loop:
         with _device.seeded(0):
             self.lstm, self.head = nn.LSTM(1, width).to(device), nn.Linear(width, 1).to(device)
         changes = data.co2().diff()
-        self.series = torch.stack([changes.roll(-OFFSET * row) for row in range(batch_size)], 1)[..., None].to(device)
+        self.series = torch.stack([changes.roll(-STAGGER * row) for row in range(batch_size)], 1)[..., None].to(device)
         self.retain, self.device = scheme == "retain_graph", device
 
     def steps(self) -> Iterator[None]:
         state: tuple[Tensor, ...] | None = None
         parameters = [*self.lstm.parameters(), *self.head.parameters()]
-        for start in cycle(range(0, len(self.series) - CHUNK, CHUNK)):
-            output, state = self.lstm(self.series[start : start + CHUNK], state)
-            loss = F.mse_loss(self.head(output), self.series[start + 1 : start + CHUNK + 1])
-            # It leaves only gradients, dropped just below. Counting its every operation would take minutes
-            # where the LSTM isn't one fused operation, as on Apple silicon.
+        for start in cycle(range(0, len(self.series) - WEEKS_PER_STEP, WEEKS_PER_STEP)):
+            output, state = self.lstm(self.series[start : start + WEEKS_PER_STEP], state)
+            loss = F.mse_loss(self.head(output), self.series[start + 1 : start + WEEKS_PER_STEP + 1])
+            # Backward's memory is not counted: it leaves only gradients, which are dropped below. Counting it would
+            # take minutes where the LSTM isn't one fused operation, as on Apple silicon.
             with unobserved():
                 loss.backward(retain_graph=self.retain)
             for parameter in parameters:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from accumlab._patching import wrapped
 from accumlab._torch_private import GROUPED_PRODUCT, DispatchMode, map_leaves, tensors_in, written_by
 
-LARGEST_KNOWN = 1 << 24  # bytes: room for a batch's attention mask, and little enough to compute on any laptop
+LARGEST_COMPUTED = 1 << 24  # bytes: enough for a batch's attention mask, and cheap to compute on a laptop
 # The operations that models spend their memory on, from the lists in torch.amp's documentation.
 _PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm")
 _LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention")
@@ -29,7 +29,7 @@ IN_FLOAT32: dict[str, dict[object, tuple[str, ...]]] = {
 
 
 def meta_copy(model: nn.Module) -> nn.Module:
-    """Return a copy of the model on `meta`. The model itself keeps its weights, and none is copied."""
+    """Return a copy of the model on `meta`. The original is unchanged, and no weight's data is copied."""
     twins: dict[int, Any] = {id(buffer): buffer.detach().to("meta") for buffer in model.buffers()}
     for parameter in model.parameters():
         twins[id(parameter)] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
@@ -39,12 +39,12 @@ def meta_copy(model: nn.Module) -> nn.Module:
 class KnownValues(DispatchMode):
     """Works out on the CPU the small tensors that don't depend on the weights, such as masks and positions.
 
-    A model can then ask about them, as Transformers asks whether an attention mask hides anything.
+    A model can then read their values, as Transformers does to find out whether an attention mask hides anything.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.known: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # a CPU storage for a meta one
+        self.known: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # meta storage to its CPU copy
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -57,15 +57,15 @@ class KnownValues(DispatchMode):
             return func(*args, **kwargs)
         try:
             result = func(*args, **kwargs)
-        except (RuntimeError, NotImplementedError):  # it needs the values
+        except (RuntimeError, NotImplementedError):  # the operation needs real values
             answer = self._on_cpu(func, args, kwargs)
-            if isinstance(answer, float):  # a decision or a size is worth an answer; made-up data's value is not
+            if isinstance(answer, float):  # a bool or a size can be answered, but a float would come from dummy data
                 raise
             return answer if kwargs.get("device") == torch.device("cpu") else map_leaves(self._to_meta, answer)
         outputs = tensors_in(result)
         if outputs and all(map(_is_small_on_meta, outputs)):
             for output, value in zip(outputs, tensors_in(self._on_cpu(func, args, kwargs)), strict=True):
-                self._learn(output, value)
+                self._store_value(output, value)
         return result
 
     def _is_known(self, tensor: Tensor) -> bool:
@@ -84,9 +84,9 @@ class KnownValues(DispatchMode):
         value = torch.empty(0, dtype=given.dtype, device="cpu")
         return value.set_(storage, given.storage_offset(), given.shape, given.stride())
 
-    def _learn(self, output: Tensor, value: Tensor) -> None:
+    def _store_value(self, output: Tensor, value: Tensor) -> None:
         storage = output.untyped_storage()
-        if storage not in self.known:  # or else it is a view, or was changed in place
+        if storage not in self.known:  # a known storage means a view, or a change in place
             self.known[storage] = torch.UntypedStorage(storage.nbytes(), device="cpu")
             self._value(output).copy_(value)
 
@@ -94,22 +94,22 @@ class KnownValues(DispatchMode):
         if not isinstance(value, Tensor):
             return value
         output = torch.empty_like(value, device="meta")
-        self._learn(output, value)
+        self._store_value(output, value)
         return output
 
 
 def _is_small_on_meta(tensor: Tensor) -> bool:
-    return tensor.is_meta and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= LARGEST_KNOWN
+    return tensor.is_meta and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= LARGEST_COMPUTED
 
 
 @contextmanager
 def as_on(device: str) -> Iterator[None]:
     """Have operations on `meta` allocate what the kernels and the autocast of `device` would.
 
-    Functions are replaced in place, because a checkpoint's second run and nn.MultiheadAttention's calls are out of a
-    TorchFunctionMode's reach.
+    The functions are patched, because a TorchFunctionMode sees neither a checkpoint's recomputation nor the calls
+    inside nn.MultiheadAttention.
     """
-    casts: dict[int, Tensor] = {}  # autocast keeps those of trained weights until its block ends
+    casts: dict[int, Tensor] = {}  # like autocast, cache the casts of trained weights until its block ends
 
     def clear_casts(original: Any) -> None:
         casts.clear()
@@ -146,7 +146,7 @@ def _cast(casts: dict[int, Tensor], dtype: torch.dtype, value: Any) -> Any:
 
 
 def _cpu_for_meta(original: Any, block: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
-    """`meta` has no autocast, so the CPU's switch stands for it."""
+    """Create a CPU autocast block in place of a `meta` one, because `meta` has no autocast."""
     original(block, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
 
 
@@ -174,7 +174,10 @@ def _attention(
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
-    """On `meta`, attention stores a time × time matrix. A fused kernel doesn't, and only CUDA's can drop out."""
+    """Allocate as a fused attention kernel would, where `device` would use one.
+
+    On `meta`, attention stores a time × time matrix, which a fused kernel avoids. Only CUDA's supports dropout.
+    """
     is_fused = query.ndim == 4 and query.shape[3] == value.shape[3] and (device == "cuda" or not dropout_p)
     if query.is_meta and is_fused and not (attn_mask is not None and attn_mask.requires_grad):
         return _FusedAttention.apply(query, key, value, attn_mask)
@@ -182,12 +185,12 @@ def _attention(
 
 
 class _FusedAttention(torch.autograd.Function):
-    """Allocates what a fused kernel does, in the same layout: the output, and one number a query."""
+    """Allocates what a fused kernel does, in the same layout: the output, and one number for each query."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         output = torch.empty_like(query)
-        if mask is not None and mask.dtype == torch.bool:  # the kernels take one to add
+        if mask is not None and mask.dtype == torch.bool:  # the kernels convert it to an additive mask
             mask = query.new_empty(mask.shape)
         ctx.save_for_backward(query, key, value, mask, output, query.new_empty(query.shape[:3], dtype=torch.float32))
         return output

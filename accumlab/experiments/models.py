@@ -37,14 +37,12 @@ class Block(nn.Module):
         self.heads = next(width // size for size in (64, 32, 16, 8, 4, 2, 1) if width % size == 0)
         self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.merge = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
+        hidden = 4 * width
+        self.mlp = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = (
-            part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.project(x).chunk(3, 2)
-        )
+        projections = self.project(x).chunk(3, 2)
+        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projections)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.merge(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)

@@ -27,13 +27,13 @@ def plot_comparison(result: Comparison, title: str | None) -> Picture:
         return Bar(row.scheme, _exponent(row.error, floor) - floor, format_error(row.error), palette[row.scheme])
 
     errors = list(map(error_bar, rows))
-    panes = [bar_pane("gradient error", errors, f"grey area: only {_tolerated(result)}", least=-floor)]
+    panes = [bar_pane("gradient error", errors, f"grey area: only {_tolerance_name(result)}", least=-floor)]
     for name, field, say in (("peak memory", "peak_bytes", format_bytes), ("time", "seconds", format_seconds)):
         amounts = [(row.scheme, getattr(row, field) or 0) for row in rows]
         if any(amount for _, amount in amounts):
             bars = [Bar(scheme, amount, say(amount) if amount else "", palette[scheme]) for scheme, amount in amounts]
             panes.append(bar_pane(name, bars, ""))
-    figure = bar_chart(title or _finding(result), [shorten(row.scheme, 28) for row in rows], *panes)
+    figure = bar_chart(title or _default_title(result), [shorten(row.scheme, 28) for row in rows], *panes)
     ticks = range(0, floor, -(-floor // 2))
     figure.axes[0].set_xticks([tick - floor for tick in ticks], [f"1e{tick}" if tick else "1" for tick in ticks])
     figure.axes[0].axvspan(0, math.log10(result.tolerance) - floor, color=_TOLERATED, zorder=0)
@@ -44,11 +44,11 @@ def _exponent(error: float, floor: int) -> float:
     return math.log10(max(error, 10.0**floor))
 
 
-def _tolerated(result: Comparison) -> str:
+def _tolerance_name(result: Comparison) -> str:
     return "rounding" if result.noise_floor is None else "noise"
 
 
-def _finding(result: Comparison) -> str:
+def _default_title(result: Comparison) -> str:
     right = [row for row in result.rows if row.error is not None and row.error <= result.tolerance]
     reference = "big batch" if result.reference == "big_batch" else "reference"
     text = f"{len(right)} of {len(result.rows)} schemes give{'s' * (len(right) == 1)} the {reference}'s gradient"
@@ -88,7 +88,7 @@ def plot_sweep(result: Comparison, title: str | None) -> Picture:
     errors.set_yticks([zero, 1e-12, 1e-8, 1e-4, 1], ["0", "1e-12", "1e-8", "1e-4", "1"])
     errors.set_ylim(bottom=zero / 10)
     errors.axhspan(zero / 10, result.tolerance, color=_TOLERATED, zorder=0)
-    errors.text(0.45, 0.05, _tolerated(result), transform=errors.transAxes, size=9)
+    errors.text(0.45, 0.05, _tolerance_name(result), transform=errors.transAxes, size=9)
     return figure
 
 
@@ -119,7 +119,7 @@ def _series(result: Comparison | Leak, x: Callable[[Any], int], y: Callable[[Any
 
 
 def _with_crosses(result: Comparison | Leak, pane: Pane) -> Pane:
-    """Add to the legend what a cross means, if a run ran out of memory. That is a leak's only way to fail."""
+    """Add "out of memory" to the legend if any run ran out. A leak's rows can fail in no other way."""
     if not any(row.out_of_memory if isinstance(row, Row) else row.failure for row in result.rows):
         return pane
     return replace(pane, backdrop=replace(pane.backdrop, keys=(*pane.backdrop.keys, ("out of memory", GREY, CROSS))))

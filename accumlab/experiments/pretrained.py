@@ -17,7 +17,7 @@ CONTEXT = 1024  # tokens a sample, unless the model has fewer positions
 
 
 def is_config(value: Any) -> bool:
-    transformers = sys.modules.get("transformers")  # if it isn't loaded, this is none of its configs
+    transformers = sys.modules.get("transformers")  # if it isn't imported, `value` can't be one of its configs
     return transformers is not None and isinstance(value, transformers.PretrainedConfig)
 
 
@@ -32,7 +32,7 @@ def read_config(source: str | os.PathLike[str]) -> Any:
         raise ValueError(f"there is no config at {path}; give a config.json, its folder, or a model's name on the Hub")
     try:
         return transformers.AutoConfig.from_pretrained(os.fspath(source), trust_remote_code=False)
-    except Exception as error:  # it has many kinds, for files that aren't configs and names that aren't models
+    except Exception as error:  # Transformers raises many types of error for a bad file or name
         raise ValueError(f"Transformers can't read {source}: {str(error).splitlines()[0]}") from error
 
 
@@ -60,12 +60,12 @@ def with_lora(model: nn.Module, rank: int, targets: list[str]) -> nn.Module:
         import peft
     except ImportError:
         raise ValueError("a forecast with LoRA needs PEFT: pip install peft") from None
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # of weights that can't be initialised
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # PEFT warns that it can't initialise them
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=targets or "all-linear"))
 
 
 def padded_batches(model: Any, context: int | None) -> Callable[[int], Batch]:
-    """Return a `make_batch`. It pads a little, because a mask that hides nothing is dropped, and would cost less."""
+    """Return a `make_batch` that pads by one token. Transformers drops an all-ones mask, which would cost less."""
     if getattr(model, "main_input_name", None) != "input_ids":
         raise ValueError("forecast makes batches only for Transformers models of text; pass make_batch and loss_fn")
     most = getattr(model.config, "max_position_embeddings", None) or math.inf

@@ -27,7 +27,10 @@ class Failure(NamedTuple):
 
 
 def read_jobs(descriptor: int, jobs: "queue.Queue[bytes]", folder: str) -> None:
-    """On a thread, so that the worker ends with its parent even while it waits in a collective."""
+    """Queue the parent's jobs, and exit when the parent closes the pipe.
+
+    This runs on its own thread, so that the worker ends with its parent even while it waits in a collective.
+    """
     with suppress(EOFError, OSError, pickle.UnpicklingError), open(descriptor, "rb") as source:
         while True:
             jobs.put(pickle.load(source))
@@ -36,7 +39,7 @@ def read_jobs(descriptor: int, jobs: "queue.Queue[bytes]", folder: str) -> None:
 
 
 def loopback_interface() -> str:
-    """Return this system's name for loopback. Without it, gloo listens at an address that other machines can reach."""
+    """Return the loopback interface's name. Without it, gloo listens at an address that other machines can reach."""
     import psutil
 
     interfaces = psutil.net_if_addrs().items()
@@ -46,7 +49,7 @@ def loopback_interface() -> str:
 def main(rank: int, size: int, backend: str, folder: str) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever C code prints must stay out of the replies
-    orders = os.dup(0)
+    job_pipe = os.dup(0)
     # Nothing else may touch the pipe. On Windows, loading a DLL would wait for the thread that is reading it.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback_interface()
@@ -56,7 +59,7 @@ def main(rank: int, size: int, backend: str, folder: str) -> None:
     import torch.distributed as dist
 
     jobs: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=read_jobs, args=(orders, jobs, folder), daemon=True).start()
+    threading.Thread(target=read_jobs, args=(job_pipe, jobs, folder), daemon=True).start()
     device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 NOISE_MARGIN = 1.5  # the noise floor is a single measurement, and a right scheme's error can be somewhat larger
 FORMAT = 1
-# Rows have had these from the first, so a file without one is damaged. A later field falls back on its default.
-_FIRST_FIELDS = {
+# Rows have always had these fields, so a file without one is damaged. Fields added later fall back on their defaults.
+_REQUIRED_FIELDS = {
     "Row": {"error", "cosine", "weights", "peak_bytes", "seconds", "failure", "micro_batch_size"}
     | {"allocator_peak_bytes", "out_of_memory"},
     "LeakRow": {"live_bytes", "seconds", "failure"},
@@ -91,7 +91,13 @@ class Result:
         return {"format": FORMAT, "kind": self.kind, **asdict(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the result to `path` as JSON, atomically. `accumlab.experiments.load` reads it back."""
+        """Write the result to `path` as JSON, atomically. `accumlab.experiments.load` reads it back.
+
+        >>> result = experiments.leak(steps=2)
+        >>> result.save("leak.json")
+        >>> experiments.load("leak.json") == result
+        True
+        """
         write_json(path, self.as_document())
 
     def __repr__(self) -> str:
@@ -192,6 +198,7 @@ class Leak(Result):
         return plot_leak(self, title)
 
     def by_scheme(self) -> dict[str, list[LeakRow]]:
+        """Return the rows of "retain_graph" and of "detach", each in the order of their steps."""
         grouped: dict[str, list[LeakRow]] = {}
         for row in self.rows:
             grouped.setdefault(row.scheme, []).append(row)
@@ -229,12 +236,10 @@ def load(path: str | os.PathLike[str]) -> Comparison | Leak:
         if document["format"] == FORMAT:
             return from_document(document)
     except (ValueError, RecursionError, OverflowError) as error:
-        raise ValueError(
-            f"{path} is damaged, or is not an experiment's result ({error}); copy or run it again"
-        ) from None
-    raise ValueError(
-        f"{path} has format {document['format']}, and this accumlab reads format {FORMAT}; upgrade accumlab"
-    )
+        problem = f"{path} is damaged, or is not an experiment's result ({error})"
+        raise ValueError(f"{problem}; copy or run it again") from None
+    problem = f"{path} has format {document['format']}, and this accumlab reads format {FORMAT}"
+    raise ValueError(f"{problem}; upgrade accumlab")
 
 
 def from_document(document: dict[str, Any]) -> Comparison | Leak:
@@ -253,7 +258,7 @@ def from_document(document: dict[str, Any]) -> Comparison | Leak:
 
 
 def _decode(value: Any, kind: Any, where: str) -> Any:
-    """Build a value of the annotated type. Fields that aren't known are passed over, so that more can be added."""
+    """Convert a JSON value to the type `kind`. Unknown fields are ignored, so that later releases can add some."""
     origin = get_origin(kind)
     if origin is types.UnionType:
         return None if value is None else _decode(value, get_args(kind)[0], where)
@@ -262,7 +267,7 @@ def _decode(value: Any, kind: Any, where: str) -> Any:
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
         for field in fields(kind):
             has_default = field.default is not MISSING or field.default_factory is not MISSING
-            if field.name not in value and (not has_default or field.name in _FIRST_FIELDS.get(kind.__name__, ())):
+            if field.name not in value and (not has_default or field.name in _REQUIRED_FIELDS.get(kind.__name__, ())):
                 raise ValueError(f"{where} has no {field.name!r}")
         return kind(**{f.name: _decode(value[f.name], f.type, f.name) for f in fields(kind) if f.name in value})
     if kind is float and (type(value) in (int, float) or value in _NOT_FINITE):

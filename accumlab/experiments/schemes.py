@@ -23,7 +23,7 @@ from accumlab.experiments.tasks import Task
 
 
 def _measured() -> AbstractContextManager[object]:
-    """An inexact window is measured and not refused. Its error says more than a warning would."""
+    """Silence the warnings about an inexact window, because the measured error says more than they do."""
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 

@@ -59,7 +59,7 @@ class Task:
 
 
 def class_loss(model: nn.Module, batch: Batch) -> Tensor:
-    """Return the mean cross-entropy over a batch's labels, be they one a sample or one a token."""
+    """Return the mean cross-entropy over a batch's labels, whether there is one for each sample or each token."""
     inputs, labels = batch
     return F.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
 

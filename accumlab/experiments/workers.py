@@ -20,14 +20,15 @@ from accumlab import _device
 from accumlab._shell import after_each_cell
 from accumlab.experiments.rank_process import Failure
 
-GRACE = 3.0  # seconds that the other ranks get to report, once one has failed
-READING_PERIOD = 0.5  # seconds; the system counts CPU time in hundredths
-BLOCKED_SHARE = 0.02  # a process that gets less of a core than this is blocked, not crowded out
-SLOWEST_PACE = 0.1  # so that a loop that mostly sleeps still runs out of time
+GRACE_PERIOD = 3.0  # seconds that the other ranks get to report, once one has failed
+CPU_SAMPLING_PERIOD = 0.5  # seconds; long enough, given that CPU time is reported in hundredths of a second
+BLOCKED_SHARE = 0.02  # a process that uses less of a core than this is blocked, and not just short of CPU time
+SLOWEST_PACE = 0.1  # the least share of wall time that counts, so that a loop that mostly sleeps still times out
+LOG_TAIL = 2000  # characters of a dead rank's log to show; the cause is usually at its end
 
 
 class RankError(RuntimeError):
-    """`failures` has what went wrong on each rank, in the order in which they failed."""
+    """Raised when a rank fails. `failures` maps each failed rank to its error, in the order in which they failed."""
 
     failures: dict[int, Failure]
 
@@ -38,9 +39,10 @@ class Workers:
     `device` is "auto", "cpu" or "cuda". The processes start at the first `run` and stay for the next, because starting
     takes seconds. They end on `close`, on any failure or interrupt, and with this process, however it ends.
 
-    >>> with experiments.Workers(2, "cpu") as workers:
-    ...     workers.run(lambda rank, device, factor: rank * factor, 10)
+    >>> workers = experiments.Workers(2, "cpu")
+    >>> workers.run(lambda rank, device, factor: rank * factor, 10)
     [0, 10]
+    >>> workers.close()  # or use it in a `with` block
     """
 
     running: "weakref.WeakSet[Workers]" = weakref.WeakSet()
@@ -69,7 +71,11 @@ class Workers:
     def run(self, function: Callable[..., Any], *args: Any, timeout: float = 300, **kwargs: Any) -> list[Any]:
         """Call `function(rank, device, *args, **kwargs)` on every rank, and return the results in rank order.
 
-        `timeout` counts the seconds in which the ranks work or all wait, and not those that other programs take.
+        The function, `args` and `kwargs` are sent with cloudpickle, and what the ranks print is printed here. If a rank
+        raises or dies, this raises `RankError`.
+
+        After `timeout` seconds it raises TimeoutError. Time counts while a rank works or all of them wait, and not
+        while other programs have the CPU.
         """
         import cloudpickle
 
@@ -105,7 +111,7 @@ class Workers:
     def _start(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="accumlab-"))
         self._replies: queue.Queue[tuple[int, bytes | None]] = queue.Queue()
-        self._end = weakref.finalize(self, _end, self._processes, self._folder)
+        self._end = weakref.finalize(self, _kill_ranks, self._processes, self._folder)
         Workers.running.add(self)
         after_each_cell(_close_if_interrupted)
         for rank in range(self.size):
@@ -114,19 +120,19 @@ class Workers:
             with (self._folder / f"{rank}.log").open("wb") as log:
                 process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
             self._processes.append(process)
-            threading.Thread(target=_listen, args=(rank, process, self._replies), daemon=True).start()
+            threading.Thread(target=_read_replies, args=(rank, process, self._replies), daemon=True).start()
 
     def _collect(self, timeout: float) -> list[Any]:
         results: dict[int, Any] = {}
         failures: dict[int, Failure] = {}
-        stopwatch, deadline = _Stopwatch(self.pids), timeout
-        while len(results) + len(failures) < self.size and stopwatch.read() < deadline:
+        clock, deadline = _WorkClock(self.pids), timeout
+        while len(results) + len(failures) < self.size and clock.read() < deadline:
             try:
                 rank, reply = self._replies.get(timeout=0.1)  # in short waits, so that Ctrl-C gets through on Windows
             except queue.Empty:
                 continue
             if reply is None:
-                log = (self._folder / f"{rank}.log").read_text(errors="replace")[-2000:]
+                log = (self._folder / f"{rank}.log").read_text(errors="replace")[-LOG_TAIL:]
                 succeeded, value, printed = False, ("the process ended", f"the process ended.\n{log}"), ""
                 results.pop(rank, None)
             else:
@@ -136,7 +142,7 @@ class Workers:
                 results[rank] = value
             else:
                 failures[rank] = Failure(*value)
-                deadline = min(deadline, stopwatch.read() + GRACE)
+                deadline = min(deadline, clock.read() + GRACE_PERIOD)
         if failures:
             error = RankError("\n".join(f"rank {rank} failed: {fault.traceback}" for rank, fault in failures.items()))
             error.failures = failures
@@ -149,7 +155,8 @@ class Workers:
         return [results[rank] for rank in range(self.size)]
 
 
-def _listen(rank: int, process: "subprocess.Popen[bytes]", replies: "queue.Queue[tuple[int, bytes | None]]") -> None:
+def _read_replies(rank: int, process: subprocess.Popen[bytes], replies: queue.Queue[tuple[int, bytes | None]]) -> None:
+    """Queue each of a rank's replies, and then None when its process ends."""
     assert process.stdout
     with process.stdout, suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
@@ -157,7 +164,7 @@ def _listen(rank: int, process: "subprocess.Popen[bytes]", replies: "queue.Queue
     replies.put((rank, None))
 
 
-def _end(processes: "list[subprocess.Popen[bytes]]", folder: Path) -> None:
+def _kill_ranks(processes: "list[subprocess.Popen[bytes]]", folder: Path) -> None:
     for process in processes:
         process.kill()
     for process in processes:
@@ -174,8 +181,8 @@ def _close_if_interrupted(result: Any) -> None:
         Workers.close_all()
 
 
-class _Stopwatch:
-    """Time some processes, so that a time limit means the same on a busy machine as on an idle one.
+class _WorkClock:
+    """Measures the time that some processes get, so that a timeout means the same on a busy machine as on an idle one.
 
     It runs at the pace of the busiest process, and at the wall clock's pace while they all wait.
     """
@@ -186,7 +193,7 @@ class _Stopwatch:
 
     def read(self) -> float:
         now = time.monotonic()
-        if (passed := now - self._last) >= READING_PERIOD:
+        if (passed := now - self._last) >= CPU_SAMPLING_PERIOD:
             used = {pid: _cpu_seconds(pid) for pid in self._used}
             share = max(used[pid] - self._used[pid] for pid in used) / passed
             self._seconds += passed * (1 if share < BLOCKED_SHARE else min(1, max(share, SLOWEST_PACE)))

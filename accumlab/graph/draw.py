@@ -1,4 +1,4 @@
-"""Turn a snapshot into Graphviz source. Blue leaves, grey nodes, orange saves and green outputs are torchviz's."""
+"""Turn a snapshot into Graphviz source. As in torchviz, leaves are blue, nodes grey, saves orange and outputs green."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -13,7 +13,7 @@ from accumlab.graph.render import escape
 # These keep a picture within a notebook's column. What goes beyond them is counted, or cut short.
 MOST_OUTPUTS, MOST_LEAVES, MOST_KINDS = 4, 3, 4  # boxes of outputs, leaves in a box, and operations named in one
 LINE_WIDTH, TITLE_WIDTH = 44, 80  # characters
-# Each state differs in words and border as well as colour. A heading has no state.
+# States differ in text and border as well as colour. The key "" is for a box's heading.
 _FILL = {"": "lightgrey", "alive": "orange", "freed": "white", "changed": "#7B2D8B", "unknown": "#EEEEEE"}
 _INK = {"freed": "#B22400", "changed": "white"}
 _BORDER = {"freed": 'border="2" color="#B22400" style="dashed"', "changed": 'border="3" color="#7B2D8B"'}
@@ -23,7 +23,10 @@ _OPENED = 'style="filled,rounded"; fillcolor="#0072B210"; color="#0072B2"; label
 
 
 def boxes_of(graph: Snapshot) -> list[Box]:
-    """Return the first view. As far as there is room, a box doesn't mix states or cross the shared part's edge."""
+    """Return the boxes that are shown before any is opened.
+
+    Shared and unshared nodes go in separate boxes. So do nodes in different states, if there is room.
+    """
     places = sorted(range(len(graph.nodes)), key=lambda place: place not in graph.shared)
     places = [place for place in places if not _is_input(graph, place)]
     nodes = [graph.nodes[place] for place in places]
@@ -38,7 +41,7 @@ def boxes_of(graph: Snapshot) -> list[Box]:
 
 
 def _is_input(graph: Snapshot, place: int) -> bool:
-    """A leaf, or the transpose that every Linear puts on its weight, is drawn as an input and not as an operation."""
+    """Return whether a node is drawn as an input: a leaf, or the transpose that Linear applies to its weight."""
     node = graph.nodes[place]
     if node.op == "TBackward0" and all(place != output for output, _ in graph.outputs):
         node = graph.nodes[node.inputs[0]]
@@ -71,8 +74,8 @@ def _operations(box: Box) -> list[str]:
     if count == 1:
         return [shorten(box.members[0].op, 40) + times]
     # The operations that save something come first: they are what the picture is about.
-    telling = sorted(box.members, key=lambda node: not node.saved)
-    kinds = list(dict.fromkeys(node.op.partition("Backward")[0] for node in telling))
+    savers_first = sorted(box.members, key=lambda node: not node.saved)
+    kinds = list(dict.fromkeys(node.op.partition("Backward")[0] for node in savers_first))
     listed = ", ".join(kinds[:MOST_KINDS]) + ", …" * (len(kinds) > MOST_KINDS)
     return [plural(count, "operation") + times, shorten(listed, 46)]
 
@@ -87,7 +90,7 @@ def dot_source(graph: Snapshot, opened: Collection[str] = ()) -> str:
     frames = {name: _with_parts(name, box, opened, closed) for name, box in top.items()}
     shared_ids = {graph.nodes[place].id for place in graph.shared}
     shared = [frames.pop(name) for name, box in top.items() if box.members[0].id in shared_ids]
-    largest = max((_bytes(box) for box in closed.values()), default=0)
+    largest = max((_saved_bytes(box) for box in closed.values()), default=0)
     statements = [_box(name, box, largest) for name, box in closed.items()]
     statements += [*frames.values(), *_edges(graph, closed, shared_ids)]
     if shared:
@@ -105,7 +108,7 @@ def _with_parts(name: str, box: Box, opened: Collection[str], closed: dict[str, 
         closed[name] = box
         return name
     parts = [_with_parts(f"{name}_{place}", part, opened, closed) for place, part in enumerate(split(box))]
-    heading = escape(f"{lines_of(box)[0][1]}: {format_bytes(_bytes(box))}")
+    heading = escape(f"{lines_of(box)[0][1]}: {format_bytes(_saved_bytes(box))}")
     return _cluster(name, f'{_OPENED} class="opens {name}"; label=<{heading}>', parts)
 
 
@@ -115,8 +118,8 @@ def _cluster(name: str, style: str, parts: list[str]) -> str:
 
 def _edges(graph: Snapshot, closed: dict[str, Box], shared_ids: set[int]) -> Iterator[str]:
     """Yield the edges, and the outputs and leaves at their ends."""
-    home = {node.id: name for name, box in closed.items() for node in box.members}
-    links = [(parent, home[node.id], node.id) for node in graph.nodes if node.id in home for parent in node.inputs]
+    box_of = {node.id: name for name, box in closed.items() for node in box.members}
+    links = [(parent, box_of[node.id], node.id) for node in graph.nodes if node.id in box_of for parent in node.inputs]
     for number, (place, shape) in enumerate(graph.outputs):
         name, rest = f"out{min(number, MOST_OUTPUTS - 1)}", len(graph.outputs) - number
         if number < MOST_OUTPUTS:
@@ -131,8 +134,8 @@ def _edges(graph: Snapshot, closed: dict[str, Box], shared_ids: set[int]) -> Ite
         node = graph.nodes[parent]
         if _is_input(graph, parent):
             users[parent if node.name else node.inputs[0]][user] = None
-        elif home[node.id] != user:
-            edges[home[node.id], user] = node.id in shared_ids and user_id not in shared_ids
+        elif box_of[node.id] != user:
+            edges[box_of[node.id], user] = node.id in shared_ids and user_id not in shared_ids
     for (source, target), leaves_shared in edges.items():
         yield f"{source} -> {target} [weight=4 {_SHARED_EDGE * leaves_shared}]"
 
@@ -155,13 +158,13 @@ def _title(graph: Snapshot) -> str:
     return f"<b>{escape(graph.summary())}</b><br/>" + "".join(f'<font point-size="10">{n}</font><br/>' for n in notes)
 
 
-def _bytes(box: Box) -> int:
+def _saved_bytes(box: Box) -> int:
     return sum(node.saved_bytes for node in box.members)
 
 
 def _box(name: str, box: Box, largest: int) -> str:
-    """The strong orange fills as much of its row as the box has of the largest box's memory."""
-    share = _bytes(box) / largest if largest else 1
+    """Return a box's Graphviz source. Its dark orange bar shows its saved bytes as a share of `largest`."""
+    share = _saved_bytes(box) / largest if largest else 1
     fills = _FILL | ({"alive": f"orange;{max(share, 0.01):.2f}:#FFE2AD"} if share < 0.99 else {})
     rows = [_row(text, fills[state], _INK.get(state, "black")) for state, text in lines_of(box)]
     border = _BORDER.get(worst_state(tensor for node in box.members for tensor in node.saved) or "", 'border="1"')

@@ -10,13 +10,13 @@ from itertools import accumulate, groupby
 from os.path import commonprefix
 from typing import Any
 
-MOST_BOXES = 12  # that one box opens into: about a screen's worth
+MOST_BOXES = 12  # the most that one box opens into, which is about a screen's worth
 LONGEST_REPEAT = 120  # operations in one iteration of a loop; a transformer layer has about 50
 
 
 @dataclass(frozen=True, eq=False)
 class Box:
-    """`members` are `Operation`s or `GraphNode`s. `name` is that of their module or modules, if it tells anything."""
+    """Consecutive `Operation`s or `GraphNode`s, drawn as one. `name` is that of their module or modules, or ""."""
 
     members: Sequence[Any]
     name: str = ""
@@ -29,7 +29,7 @@ class Box:
 
 
 def named(members: Sequence[Any], depth: int = 0) -> Box:
-    """Return a box that is named after its members' modules, of which the first `depth` parts are the parent's."""
+    """Return a box named after its members' modules. The first `depth` parts of their names are the parent's."""
     paths = [path for member in members if len(path := _path(member)) > depth]
     children = list(dict.fromkeys(path[depth] for path in paths))
     if len(children) <= 1:
@@ -50,7 +50,7 @@ def split(box: Box, most: int = MOST_BOXES) -> list[Box]:
     starts = list(accumulate(sizes, initial=0))[:-1]
     if box.repeats > 1:
         groups = [start * box.repeats // total * most // box.repeats for start in starts]
-    else:  # by where each part's middle lies, so that a large part stays alone
+    else:  # group by the position of each part's middle, so that a large part stays alone
         groups = [(start + size // 2) * most // total for start, size in zip(starts, sizes, strict=True)]
     if box.repeats == 1 and len(parts) <= most or groups[0] == groups[-1]:
         return parts
@@ -115,6 +115,6 @@ def _join_repeats(parts: list[Box], depth: int, most: int) -> list[Box]:
 
 
 def _as_text(items: Iterable[object]) -> str:
-    """Return a character for each item, so that the quick methods of `str` can search them."""
+    """Encode each distinct item as one character, so that fast `str` methods can search the sequence."""
     codes: dict[object, str] = {}
     return "".join(codes.setdefault(item, chr(len(codes))) for item in items)

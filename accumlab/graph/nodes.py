@@ -1,4 +1,4 @@
-"""An autograd graph as plain data. Its structure never changes, its state does, and a reading joins the two."""
+"""An autograd graph as plain data: its fixed structure, its changing state, and a `Snapshot` that joins the two."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ WORST_FIRST: tuple[State, ...] = ("freed", "changed", "unknown", "alive")
 
 @dataclass(frozen=True)
 class Operation:
-    """What is true of a node for as long as it lives. `inputs` are ids, and a leaf has a `name` and a `shape`."""
+    """The facts about a node that never change. `inputs` are node ids, and only a leaf has a `name` and a `shape`."""
 
     id: int = field(compare=False)  # the same in every snapshot that has this node
     op: str
@@ -28,7 +28,7 @@ class Operation:
 
 @dataclass(frozen=True)
 class Saved:
-    """A tensor that a node kept for backward. A storage's `bytes` go to the first node that saved it."""
+    """A tensor that a node saved for backward. A shared storage's `bytes` count only for the first node to save it."""
 
     name: str
     state: State
@@ -71,17 +71,27 @@ class GraphNode(Operation):
 
 @dataclass(frozen=True, repr=False)
 class Snapshot:
-    """A graph at one moment. `nodes` are in forward order; `outputs` pairs each tensor's node with its shape."""
+    """A copy of an autograd graph at one moment, as `snapshot` returns it.
+
+    `nodes` are in forward order. For each tensor that was passed, `outputs` has its node's position and its shape.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2))
+    >>> graph = accumlab.snapshot(model(torch.ones(3, 4)).sum(), model=model)
+    >>> graph.by_module()  # the Linear saved its input
+    {'0': 48}
+    >>> graph.svg().startswith("<svg")
+    True
+    """
 
     nodes: tuple[GraphNode, ...]
     outputs: tuple[tuple[int, Shape], ...]
-    caveat: str = field(default="", compare=False)  # shown with the graph, so that a guess doesn't read as a fact
+    caveat: str = field(default="", compare=False)  # a note shown with the graph, on what was guessed
     shared: frozenset[int] = frozenset()  # the positions of nodes that an earlier backward call has been through
     shared_label: str = ""
 
     @classmethod
     def of(cls, structure: Mapping[int, Operation], states: States, outputs: Sequence[tuple[int, Shape]]) -> Self:
-        """Join the `structure` of the nodes that `states` has with those states. `outputs` pairs ids with shapes."""
+        """Build a snapshot of the nodes in `states`. `outputs` has each output's node id and shape."""
         position = {key: place for place, key in enumerate(states)}
         nodes = []
         for key, saved in states.items():
@@ -106,7 +116,10 @@ class Snapshot:
         return any(saved.state == "changed" for node in self.nodes for saved in node.saved)
 
     def by_module(self, depth: int | None = None) -> dict[str, int]:
-        """Return each module's `saved_bytes`, largest first. `depth=1` adds them up under the model's children."""
+        """Return each module's `saved_bytes`, largest first. It needs `snapshot(..., model=model)`.
+
+        `depth=1` adds them up under the model's children, `depth=2` under theirs, and None lists every module.
+        """
         return totals_by_module(((node.module, node.saved_bytes) for node in self.nodes), depth)
 
     def summary(self) -> str:

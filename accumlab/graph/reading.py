@@ -17,7 +17,7 @@ _ids = count()
 
 
 class TooDeep(ValueError):
-    """Looking any further down a graph would crash Python when the graph is released."""
+    """Raised for a graph so deep that accessing more of its nodes could crash Python when the graph is freed."""
 
 
 class Mark:
@@ -53,7 +53,10 @@ def operation_of(node: Node, name: str | None = None, module: str | None = None)
 
 
 def in_forward_order(roots: Iterable[Node]) -> list[Node]:
-    """Return the leaves, then the operations as they ran. Sequence numbers won't do: each thread has its own."""
+    """Return a graph's leaves, and then its operations in the order in which they ran.
+
+    This is a topological sort. Sequence numbers alone are not enough, because each thread counts its own.
+    """
     roots = list(roots)
     _refuse_if_too_deep(roots)
     nodes = list(walk(roots))
@@ -76,7 +79,10 @@ def in_forward_order(roots: Iterable[Node]) -> list[Node]:
 
 
 def _refuse_if_too_deep(roots: list[Node]) -> None:
-    """Raise `TooDeep` in time. Nodes go newest first, so a node's depth is final before its inputs are touched."""
+    """Raise `TooDeep` before too many nodes have been accessed.
+
+    Nodes are visited newest first, so that a node's depth is final before its inputs are visited.
+    """
     depths = dict.fromkeys(roots, 1)
     waiting = sorted((-sequence_number(node), id(node), node) for node in depths)
     while waiting:
@@ -117,7 +123,10 @@ def _saved(node: Node, owners: dict[Any, str], counted: set[Any]) -> tuple[Saved
 
 
 def _hides_state(node: Node) -> bool:
-    """CopySlices wraps another node, and a custom Function may keep tensors as attributes of its `ctx`."""
+    """Return whether a node may hold tensors that can't be inspected.
+
+    CopySlices wraps another node, C++ nodes expose nothing, and a custom Function may keep tensors on its `ctx`.
+    """
     attributes = getattr(node, "__dict__", {}).values()
     opaque = any(word in node.name() for word in ("CopySlices", "CppNode"))
     return opaque or any(isinstance(value, Tensor) for value in attributes)

@@ -48,7 +48,7 @@ def dot_bundle(source: str, alt: str) -> tuple[dict[str, Any], dict[str, Any]]:
 
 @contextmanager
 def _quiet_stderr() -> Iterator[None]:
-    """The bundled fontconfig complains about newer system settings, from C, straight into the notebook."""
+    """Discard C-level stderr, where the bundled fontconfig would warn about newer system settings."""
     saved = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:

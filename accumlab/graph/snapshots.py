@@ -61,7 +61,7 @@ def _require_graphs(tensors: tuple[Tensor, ...]) -> None:
 def _infer_modules(operations: Sequence[Operation], states: States, model: nn.Module) -> dict[int, str]:
     """Return each operation's module, by id. A finished graph doesn't record them, so this goes by the parameters.
 
-    An operation that uses a parameter belongs to its module. One that uses none stays with its latest input's.
+    An operation that uses a parameter belongs to that parameter's module. Any other takes its latest input's module.
     """
     owners = _owners(model)
     position = {operation.id: place for place, operation in enumerate(operations)}

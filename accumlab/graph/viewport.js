@@ -6,7 +6,7 @@ const SVG_TAGS = new Set(["svg", "g", "rect", "text", "path", "line"]);
 const ZOOM = { step: 1.25, least: 0.1, most: 4 };
 const SHORTEST_DRAG = 5; // pixels; a shorter one is a click
 
-// Text only ever goes in as text nodes, because it is the user's.
+// Strings are added as text nodes and never as HTML, because they come from the user's code.
 export function make(tag, attributes = {}, ...children) {
   const element = SVG_TAGS.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
@@ -50,7 +50,7 @@ export function viewport() {
     pane.scrollBy(-event.movementX, -event.movementY);
   });
   pane.addEventListener("click", (event) => {
-    if (event.detail && dragged >= SHORTEST_DRAG) event.stopPropagation(); // a click by key has no detail
+    if (event.detail && dragged >= SHORTEST_DRAG) event.stopPropagation(); // `detail` is 0 for a keyboard click
   }, true);
   const zoomOut = button("−", "Zoom out", () => zoomBy(1 / ZOOM.step));
   const zoomIn = button("+", "Zoom in", () => zoomBy(ZOOM.step));

@@ -32,7 +32,7 @@ def memory(
 ) -> Pane:
     """Plot the live bytes of `trace` over time, split by kind or else by `modules`, on an axis up to `top` bytes.
 
-    `limit` is a level line, in bytes, which the legend calls `limit_name`.
+    `limit` draws a horizontal line at that many bytes, which the legend calls `limit_name`.
 
     >>> with accumlab.track_memory() as trace:
     ...     ones = torch.ones(1000)
@@ -62,13 +62,13 @@ def memory(
 
 
 def _highest_moments(total: np.ndarray, most: int) -> list[int]:
-    """Thin a long trace to `most` moments. Each is the highest of its stretch, so that the peak survives."""
+    """Return at most `most` indices into a trace: the highest point of each stretch, so that the peak is kept."""
     stretches = np.array_split(np.arange(len(total)), min(most, len(total)))
     return [stretch[total[stretch].argmax()] for stretch in stretches]
 
 
 def plot_traces(title: str, traces: Mapping[str, MemoryTrace], limit: float | None = None) -> Picture:
-    """Draw memory over time for each of `traces`, side by side on one scale. `limit` is a level line, in bytes.
+    """Draw memory over time for each of `traces`, on one scale. `limit` draws a horizontal line at that many bytes.
 
     >>> with accumlab.track_memory() as trace:
     ...     ones = torch.ones(1000)

@@ -28,7 +28,7 @@ class MemoryTrace:
         self.live = dict.fromkeys(MEMORY_KINDS, 0)
         self.at_peak = dict.fromkeys(MEMORY_KINDS, 0)
         self.timeline = {kind: array("q", [0]) for kind in MEMORY_KINDS}
-        self._changes: list[tuple[str | None, int]] = []  # each one's module and size
+        self._changes: list[tuple[str | None, int]] = []  # the module and signed size of each allocation and release
         self._changes_at_peak = 0
 
     def _add(self, kind: str, size: int, module: str | None = None) -> None:
@@ -44,12 +44,31 @@ class MemoryTrace:
             series.append(self.live[name])
 
     def by_module(self, depth: int | None = None) -> dict[str, int]:
-        """Return each module's bytes at the peak, largest first. `depth=1` adds them up by the model's children."""
+        """Return each module's bytes at the peak, largest first. It needs `track_memory(model=model)`.
+
+        `depth=1` adds them up under the model's children, `depth=2` under theirs, and None lists every module. The key
+        "" holds what was made outside the model's submodules.
+
+        >>> model = torch.nn.Sequential(torch.nn.ReLU())
+        >>> with accumlab.track_memory(model=model) as trace:
+        ...     output = model(torch.ones(100))
+        >>> sorted(trace.by_module().items())  # the input, and the ReLU's output
+        [('', 400), ('0', 400)]
+        """
         self._require_modules()
         return totals_by_module(self._changes[: self._changes_at_peak], depth)
 
     def timeline_of(self, module: str) -> list[int]:
-        """Return the live bytes of one module and its submodules after each allocation and release."""
+        """Return the live bytes of `module` and its submodules, at the start and after each allocation and release.
+
+        `module` is a name from `model.named_modules()`. It needs `track_memory(model=model)`.
+
+        >>> model = torch.nn.Sequential(torch.nn.ReLU())
+        >>> with accumlab.track_memory(model=model) as trace:
+        ...     output = model(torch.ones(100))
+        >>> trace.timeline_of("0")  # the input is made, then the output, and then the input is freed
+        [0, 0, 400, 400]
+        """
         self._require_modules()
         own = (size if f"{name or ''}.".startswith(f"{module}.") else 0 for name, size in self._changes)
         return list(accumulate(own, initial=0))
@@ -59,13 +78,26 @@ class MemoryTrace:
             raise ValueError("this trace knows no modules; pass the model, as in track_memory(model=model)")
 
     def plot(self, title: str | None = None) -> "Picture":
-        """Draw the live bytes over time, split by kind. Without a `title`, the plot states the peak."""
+        """Return a figure of the live bytes over time, split by kind. Without a `title`, it states the peak.
+
+        >>> with accumlab.track_memory() as trace:
+        ...     ones = torch.ones(1000)
+        >>> trace.plot().savefig("memory.png")
+        """
         from accumlab.memory.plot import plot_traces
 
         return plot_traces(title or f"Tensor memory peaked at {format_bytes(self.peak_bytes)}", {"": self})
 
     def plot_modules(self, title: str | None = None, *, depth: int | None = None) -> "Picture":
-        """Draw the ten largest entries of `by_module(depth)` as bars, under `title`."""
+        """Return a bar chart of the ten largest entries of `by_module(depth)`, with one more bar for the rest.
+
+        Without a `title`, it states the peak. It needs `track_memory(model=model)`.
+
+        >>> model = torch.nn.Sequential(torch.nn.ReLU())
+        >>> with accumlab.track_memory(model=model) as trace:
+        ...     output = model(torch.ones(100))
+        >>> trace.plot_modules("One layer", depth=1).savefig("modules.png")
+        """
         from accumlab.memory.plot import plot_modules
 
         return plot_modules(self, title, depth)

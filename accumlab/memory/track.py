@@ -28,9 +28,10 @@ from accumlab._torch_private import (
 )
 from accumlab.memory.trace import MemoryTrace
 
-# These allocate a storage out of sight, and then hand it to a tensor. The last takes a loader's batches.
+# These functions allocate a storage without a dispatched operation, and then attach it to a tensor. The last one
+# receives batches from a DataLoader's workers.
 _REBUILDERS = (Tensor.__deepcopy__.__code__, torch.load.__code__, rebuild_tensor.__code__)
-_COPIES_ONLY_THE_FORM = re.compile(r"\w+_like\.|new_")  # its shape, dtype or device
+_USES_ONLY_METADATA = re.compile(r"\w+_like\.|new_")  # operations that use only a tensor's shape, dtype or device
 
 
 @contextmanager
@@ -64,8 +65,8 @@ def track_memory(
         trace.allocator_peak_bytes = counter.allocator.stop() if counter.allocator else None
 
 
-class _Array:
-    """Stands for memory that NumPy owns."""
+class _NumpyBuffer:
+    """Represents one block of memory that NumPy owns, however many storages share it."""
 
 
 class _Counter(DispatchMode):
@@ -78,27 +79,27 @@ class _Counter(DispatchMode):
         self.storages: dict[int, tuple[weakref.ref[Any], str, int, str | None]] = {}
         self.allocator = AllocatorPeak.start(device)
         # Each `from_numpy` makes a new storage for the same memory. That is counted once, while any of them lives.
-        self.arrays: weakref.WeakValueDictionary[int, _Array] = weakref.WeakValueDictionary()  # by address
-        self.array_of: weakref.WeakKeyDictionary[torch.UntypedStorage, _Array] = weakref.WeakKeyDictionary()
+        self.arrays: weakref.WeakValueDictionary[int, _NumpyBuffer] = weakref.WeakValueDictionary()  # by address
+        self.array_of: weakref.WeakKeyDictionary[torch.UntypedStorage, _NumpyBuffer] = weakref.WeakKeyDictionary()
         self.lock = threading.RLock()  # on a GPU, backward has threads of its own
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # a wrapper subclass comes back as operations on its plain tensors
         kwargs = kwargs or {}
-        # Autograd takes such an operation apart before it gets here, unless inference mode has switched that off.
+        # A composite operation is normally decomposed before it gets here, but not in inference mode.
         if torch.is_inference_mode_enabled() and is_composite(func):
             with self:
                 return run_as_its_parts(func, *args, **kwargs)
         inputs = tensors_in((args, kwargs))
-        # torch.tensor and from_numpy allocate out of sight, then announce the result with lift_fresh.
+        # torch.tensor and from_numpy allocate without a dispatched operation, then pass the result to lift_fresh.
         fresh = func is torch.ops.aten.lift_fresh.default
         before = {} if fresh else {id(storage): (storage, storage.nbytes()) for storage in self._storages(inputs)}
         if not (func is torch.ops.aten.set_.source_Storage_storage_offset and _is_rebuilding()):
             before.update((id(arg), (arg, arg.nbytes())) for arg in args if isinstance(arg, torch.UntypedStorage))
 
         result = func(*args, **kwargs)
-        # Under a dispatch mode these don't count as changes, so autograd would miss an update of a saved weight.
+        # Under a dispatch mode these don't bump versions, so autograd would miss an update of a saved weight.
         if IN_PLACE_ON_A_LIST.match(func.__name__):
             increment_version(args[0])
 
@@ -115,7 +116,7 @@ class _Counter(DispatchMode):
         return result
 
     def _count_array(self, storage: torch.UntypedStorage, kind: str, func: Any) -> None:
-        array = self.array_of[storage] = self.arrays.setdefault(storage.data_ptr(), _Array())
+        array = self.array_of[storage] = self.arrays.setdefault(storage.data_ptr(), _NumpyBuffer())
         if id(array) not in self.storages or self.storages[id(array)][2] < storage.nbytes():
             self._count(array, kind, storage.nbytes(), func)
 
@@ -125,7 +126,7 @@ class _Counter(DispatchMode):
             if wanted is None or found.type == wanted.type and wanted.index in (None, found.index or 0):
                 yield from (part.untyped_storage() for part in dense_parts(tensor))
 
-    def _count(self, storage: torch.UntypedStorage | _Array, kind: str, size: int, func: Any) -> None:
+    def _count(self, storage: torch.UntypedStorage | _NumpyBuffer, kind: str, size: int, func: Any) -> None:
         key = id(storage)
         with self.lock:
             self._release(key)
@@ -142,7 +143,10 @@ class _Counter(DispatchMode):
                 self.allocator.read()
 
     def _module(self) -> str | None:
-        """In backward, the module whose forward pass made the running node, unless a checkpoint is rerunning one."""
+        """Return the module that a new tensor counts towards.
+
+        In backward, that is the module that made the running node, unless a checkpoint is recomputing a module.
+        """
         if not self.trace.has_modules:
             return None
         node = running_node()
@@ -162,7 +166,7 @@ def _is_recorded(func: Any, inputs: list[Tensor]) -> bool:
     `zeros_like(weight)` doesn't. `empty_like(hidden)` may, because that is how dropout makes the mask that it saves.
     """
     tracked = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
-    return any(not (tensor.is_leaf and _COPIES_ONLY_THE_FORM.match(func.__name__)) for tensor in tracked)
+    return any(not (tensor.is_leaf and _USES_ONLY_METADATA.match(func.__name__)) for tensor in tracked)
 
 
 def _is_rebuilding() -> bool:

@@ -46,6 +46,11 @@ def test_every_public_name_and_kind_is_documented():
     assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
 
 
+def test_lesson_10_names_every_kind():
+    lesson = (ROOT / "notebooks/10_check_your_own_loop.ipynb").read_text(encoding="utf-8")
+    assert [kind for kind in KINDS if f"`{kind}`" not in lesson] == []
+
+
 def test_the_readmes_scores_against_the_frameworks_are_those_of_the_stored_run():
     exact = Counter(
         loop

@@ -109,14 +109,14 @@ def _run_plain(plan: Plan, terms: Terms, loss_fn: LossFn) -> None:
     def forward(index: int) -> WeightedLosses:
         before = next_sequence_number()
         losses = effects.forward(loss_fn, plan.batches[index], terms.counts[index].values())
-        part = terms.part(index, losses, record=True)
-        # A graph with as many nodes as an earlier one took the same path, and a tiny model would notice the walk.
+        part = terms.weighted_losses(index, losses, record=True)
+        # Walking a graph slows a tiny model. One with as many nodes as an earlier one took the same path, so skip it.
         if (size := next_sequence_number() - before) not in graph_sizes or plan.reaches_outside:
             graph_sizes.add(size)
-            plan.require_synchronised(plan.look_at(loss for loss, _ in part))
+            plan.require_synchronised(plan.inspect_graph(loss for loss, _ in part))
         return part
 
     # The checker can judge one term's weights for itself, but not tell apart terms that come and go.
     with exact_window() if terms.are_several else nullcontext():
         plan.backward_each(forward, terms.labelled)
-        effects.settle()
+        effects.check_after_last_pass()

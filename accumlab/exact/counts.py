@@ -69,7 +69,7 @@ def judge_count(plan: Plan, readings: Sequence[LossReading], name: str, has_a_ze
         return
     problems = list(_problems(readings, name, has_a_zero))
     if sure := [problem for problem in problems if problem.is_sure]:
-        plan.inexact(sure[0].message, CountWarning)
+        plan.refuse_or_warn(sure[0].message, CountWarning)
     elif problems and not plan.inexact_reasons:
         plan.not_checked(problems[0].message)
 
@@ -92,7 +92,7 @@ def _problems(readings: Sequence[LossReading], name: str, has_a_zero: bool) -> I
             elif _is_surely_a_sum(column, rows):
                 yield _Problem(f"{what} {_SUMMED}", is_sure=True)
             elif not any(_in_proportion(counts, sizes, column[0]) for sizes in _ways_to_read(column)):
-                if sizes := _sizes_at_odds(counts, column, len(columns)):
+                if sizes := _mismatched_denominators(counts, column, len(columns)):
                     yield _Problem(_message(name, what, counts, sizes) + _SEVERAL * (len(columns) > 1), is_sure=True)
                 else:
                     yield _Problem(f"accumulate can't tell whether {name} is what {what} divides by")
@@ -136,7 +136,7 @@ def _is_a_sum(term: Reduced, reading: LossReading) -> bool:
 
 
 def _is_a_coefficient(scale: Scaling, rows: int) -> bool:
-    """Return whether a constant can't be an average: it is above 1, or the 0.5 of a squared error."""
+    """Return whether a constant is no division by a count: it is above 1, or it is the 0.5 of a squared error."""
     return _as_divisor(scale) < 1 or _as_divisor(scale) == 2 < rows
 
 
@@ -146,8 +146,8 @@ def _is_just_the_count(reading: LossReading) -> bool:
     return term is not None and term.kind is Reduction.MEAN and not term.scales and float(term.size) == reading.given
 
 
-def _sizes_at_odds(counts: Sequence[float], column: Sequence[Reduced], terms: int) -> list[float] | None:
-    """Return what a term divided by in each micro-batch, if that is sure. No way to read it fits the counts."""
+def _mismatched_denominators(counts: Sequence[float], column: Sequence[Reduced], terms: int) -> list[float] | None:
+    """Return a term's denominator in each micro-batch, if it is certain that they don't match the counts."""
     first, tried = column[0], list(_ways_to_read(column))
     if not all(mask for term in column for mask in term.masks) or not all(map(all, tried)):
         return None
@@ -159,7 +159,7 @@ def _sizes_at_odds(counts: Sequence[float], column: Sequence[Reduced], terms: in
             return None
     if varying := [sizes for sizes in tried if _varies(sizes)]:
         return varying[0]
-    # What never varies may be a penalty on the weights, or a sum of what was averaged out of sight.
+    # A denominator that never varies may belong to a weight penalty, or to values that were averaged outside the graph.
     is_sure = first.op.startswith("NllLoss") or terms == 1 and (first.is_of_samples or first.op not in ("Mean", "Sum"))
     return tried[0] if is_sure else None
 

@@ -34,7 +34,7 @@ def run(plan: Plan, encode: Encode, joint_loss: JointLoss) -> Tensor:
             del columns
             after = RandomState(replay.devices)
             plan.ranks.gather_at_end(loss, _require_one_loss)
-            plan.look_at([loss])
+            plan.inspect_graph([loss])
             # This reaches the cache, and joint_loss's own parameters, such as a temperature. Those get their whole
             # gradient on every rank, which averaging leaves as it is.
             plan.backward([(loss, 1.0)])
@@ -64,7 +64,7 @@ class _Cache:
                 self.latest = ()
                 with self.replay.first(index):
                     self.latest = self._encode(batch) if index else self._encode_and_watch(batch)
-                    plan.require_synchronised(plan.look_at(self.latest))
+                    plan.require_synchronised(plan.inspect_graph(self.latest))
                     self._require_no_batchnorm()
                 self.leaves.append(list(map(_leaf, self.latest)))
 
@@ -80,7 +80,7 @@ class _Cache:
 
     def _require_no_batchnorm(self) -> None:
         if self.plan.has_batchnorm:
-            self.plan.inexact(
+            self.plan.refuse_or_warn(
                 "accumulate_coupled can't be exact, because encode runs BatchNorm in train mode, which sees one "
                 "micro-batch at a time: put it in eval mode, or use GroupNorm or LayerNorm",
                 BatchNormWarning,
@@ -94,7 +94,7 @@ class _Cache:
         samples = lengths_in(batch)
         joined = {pieces * rows for pieces, rows in watcher.concatenations if rows in samples} - samples
         if self.plan.is_split and any(len(output) in joined for output in outputs):
-            self.plan.inexact(
+            self.plan.refuse_or_warn(
                 "encode joins several views of its samples in one tensor, so the window's rows would come in another "
                 "order than the big batch's: return each view as a tensor of its own, as `output.chunk(2)` does"
             )

@@ -63,7 +63,10 @@ def autocast_off(device_type: str) -> Iterator[None]:
 
 
 def moves_in_each_pass(module: nn.Module, name: str) -> bool:
-    """Return whether this buffer is known to. Any other may be a cache, which the model believes to be filled."""
+    """Return whether every forward pass is known to update this buffer.
+
+    Any other buffer may be a cache that is filled once, and so is not safe to reset.
+    """
     return isinstance(module, BatchNorm) or is_power_iteration(module, name)
 
 
@@ -147,7 +150,7 @@ class Plan:
                 numbers.zero_() if copy is None else numbers.copy_(copy)
             leaf.grad = gradient
 
-    def inexact(self, why: str, category: type[Warning] = UserWarning) -> None:
+    def refuse_or_warn(self, why: str, category: type[Warning] = UserWarning) -> None:
         """Refuse a window whose gradient is known not to be the big batch's, or warn of it once."""
         if self.strict:
             raise NotExactError(f"{why}. To accept the approximate gradient instead, pass strict=False")
@@ -161,8 +164,11 @@ class Plan:
             self.done_once.add(what)
             warn(f"{what}. accumlab.verify and accumlab.compare measure whether the gradient is the big batch's")
 
-    def look_at(self, roots: Iterable[Tensor]) -> list[Tensor]:
-        """Note what a graph holds, before its backward pass. Return its leaves, which may be outside the model."""
+    def inspect_graph(self, roots: Iterable[Tensor]) -> list[Tensor]:
+        """Note a graph's BatchNorm, checkpoints and compiled parts, before its backward pass. Return its leaves.
+
+        The `.grad` of a leaf outside the model is saved, to be put back if the window fails.
+        """
         leaves = []
         for node in islice(walk(root.grad_fn for root in roots), DEEPEST):
             op = OPS[type(node)]
@@ -175,7 +181,7 @@ class Plan:
             elif "Checkpoint" in op or "Reversible" in op:
                 self.has_nested_backward = True
             elif "Embedding" in op and self.is_split and saved_value(node, "scale_grad_by_freq"):
-                self.inexact(
+                self.refuse_or_warn(
                     "an embedding with scale_grad_by_freq divides by the counts within each micro-batch, so this is "
                     "not the big batch's gradient: turn that option off"
                 )
@@ -200,7 +206,7 @@ class Plan:
                     "it, so each rank would get a gradient of its own: wrap it too, or freeze it"
                 )
             if isinstance(leaf, nn.Parameter):
-                self.inexact(
+                self.refuse_or_warn(
                     f"a parameter of shape {list(leaf.shape)} is not in `model`, so its gradient is not averaged "
                     "with the model's over the ranks: put it inside the wrapped model, or freeze it"
                 )
@@ -210,7 +216,7 @@ class Plan:
         loss, weight = part[0]
         is_ordinary = loss.is_cpu and loss.dtype in _WIDE and not has_torch_function_unary(loss)
         if is_ordinary and len(part) == 1 and self.scaler is None and not is_any_autocast_enabled():
-            run_backward(loss, self._seed(loss, weight))  # a tiny model would notice one more node in its graph
+            run_backward(loss, self._seed(loss, weight))  # multiplying adds a node, which slows a tiny model
             return
         total = weighted_sum(part)
         scaled = total if self.scaler is None else self.scaler.scale(total)
@@ -247,7 +253,7 @@ class Plan:
         for dtype in self.ranks.summed_in(self.parameters):
             name = str(dtype).removeprefix("torch.")
             if name in LONG_SUM and passes >= LONG_SUM[name]:
-                self.inexact(
+                self.refuse_or_warn(
                     f"{passes} micro-batches are added up in a {name} .grad, which rounds part of each later one "
                     "away: keep the parameters in float32 under autocast, set their grad_dtype to torch.float32, or "
                     "use fewer, larger micro-batches (lesson 07)"

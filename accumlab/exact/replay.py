@@ -57,7 +57,7 @@ class Replay:
             if not is_alike and buffer not in self.moved:
                 self.moved[buffer] = buffer.now().detach().clone()
             if not is_alike and index > 0:
-                self.plan.inexact(
+                self.plan.refuse_or_warn(
                     f"{self.feature} can't be exact, because the forward pass updates the buffer "
                     f"`{self.plan.name_of(buffer.now())}` from its micro-batch: put that layer in eval mode, or "
                     "update the buffer outside the window"
@@ -67,17 +67,17 @@ class Replay:
             self.plan.ranks.gather_at_end(values, self._judge_across_ranks)
 
     def _judge_across_ranks(self, by_rank: Sequence[list[Tensor | None]]) -> None:
-        moments: list[list[Tensor | None]] = []
+        after_passes: list[list[Tensor | None]] = []
         for values in by_rank:
             pairs = zip(self.others, values, strict=True)
-            moments.append([buffer.start if moved is None else moved for buffer, moved in pairs])
-        judge_buffers(self.plan, self.others, moments)
+            after_passes.append([buffer.start if moved is None else moved for buffer, moved in pairs])
+        judge_buffers(self.plan, self.others, after_passes)
 
     def _require_no_cache(self) -> list[SavedBuffer]:
-        """After a whole pass, refuse the buffers that an earlier pass changed and this one did not, or return them."""
+        """Return the buffers that an earlier pass changed and the last one did not. With `strict`, raise if any did."""
         emptied = [buffer for buffer in self._filled if not buffer.has_changed()]
         for buffer in emptied:
-            self.plan.inexact(
+            self.plan.refuse_or_warn(
                 f"{self.feature} can't repeat passes of which only some change the buffer "
                 f"`{self.plan.name_of(buffer.now())}`: run one forward pass first if it is a cache, and otherwise put "
                 "that layer in eval mode"
@@ -105,15 +105,18 @@ class Replay:
             )
 
 
-def judge_buffers(plan: Plan, buffers: Sequence[SavedBuffer], moments: Sequence[list[Tensor | None]]) -> None:
-    """Refuse buffers that differ between moments after a pass. A cache doesn't, or gets a new shape or type."""
+def judge_buffers(plan: Plan, buffers: Sequence[SavedBuffer], after_passes: Sequence[list[Tensor | None]]) -> None:
+    """Refuse a buffer whose values differ after different passes, or on different ranks.
+
+    A new shape or type is allowed, because a cache gets those.
+    """
     changing = []
-    for buffer, first, *later in zip(buffers, *filter(None, moments), strict=True):
+    for buffer, first, *later in zip(buffers, *filter(None, after_passes), strict=True):
         if any(_has_other_values(first, value) for value in later):
             changing.append(buffer)
     plan.buffers_to_restore += changing
     for buffer in changing:
-        plan.inexact(
+        plan.refuse_or_warn(
             f"the forward pass updates the buffer `{plan.name_of(buffer.now())}`, once a micro-batch where the big "
             "batch would do it once. If the loss reads it, this is not the big batch's gradient: put that layer in "
             "eval mode, or update the buffer between windows"

@@ -64,7 +64,7 @@ class CouplingCheck:
         first, second = [*self._seen, [], []][:2]
         for link, others in [*((link, second) for link in first), *((link, first) for link in second)]:
             if link.kind in _WHAT and not any(_shares_an_operand(link, other) for other in others):
-                plan.inexact(
+                plan.refuse_or_warn(
                     f"the loss {_WHAT[link.kind]}, and sees only one micro-batch at a time, so this is not the big "
                     "batch's gradient: use accumlab.accumulate_coupled (lesson 09)"
                 )
@@ -100,7 +100,7 @@ def _rows_are_samples(shape: Sequence[int], count: float, batch: Batch) -> bool:
 
 
 def _shares_an_operand(link: Link, other: Link) -> bool:
-    """Return whether two micro-batches have the same operand. That is then no sample's, but a class's, say."""
+    """Return whether two micro-batches have an identical operand, which then doesn't come from their samples."""
     return any(a.shape == b.shape and identical(a, b) for a, b in zip(link.operands, other.operands, strict=False))
 
 
@@ -152,7 +152,7 @@ class CallWatcher(TorchFunctionMode):
         """Refuse outputs that depend on a statistic of the micro-batch."""
         for function, shape, took_the_rows in filter(None, map(self._from_batch.get, outputs if plan.is_split else ())):
             if function in _SPREADS and took_the_rows and _rows_are_samples(shape, count, self._batch):
-                plan.inexact(
+                plan.refuse_or_warn(
                     f"the forward pass takes a variance over the batch with `{function}`, and sees only one "
                     "micro-batch at a time, so this is not the big batch's gradient: normalise data before the window "
                     "is split, and take a statistic of the model's outputs in accumulate_coupled's joint_loss"

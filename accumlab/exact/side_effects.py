@@ -55,7 +55,7 @@ class SideEffects:
             self.after_one_pass = [None if buffer is None else buffer.detach().clone() for buffer in buffers]
         return losses
 
-    def settle(self) -> None:
+    def check_after_last_pass(self) -> None:
         """Judge what the passes did. Call this after the last one, on every rank."""
         ranks = self.plan.ranks
         if self.vectors:
@@ -80,7 +80,7 @@ class SideEffects:
             layers = [layer for layer in layers if not isinstance(layer, nn.SyncBatchNorm)]
         if layers or self.plan.has_batchnorm:
             what = type(layers[0]).__name__ if layers else "F.batch_norm, or a BatchNorm layer outside `model`,"
-            self.plan.inexact(
+            self.plan.refuse_or_warn(
                 f"{what} normalises each micro-batch by itself, so this is not the big batch's gradient: pass "
                 "exact_batchnorm=True, or use GroupNorm, or put the layer in eval mode (lesson 06)",
                 BatchNormWarning,
@@ -107,7 +107,7 @@ def weights_and_hooks_checked(plan: Plan) -> Iterator[None]:
                 gradient_hooks(weight)[key] = hook
     for weight, dtype, old, new in zip(weights, types, before, _norms(weights), strict=True):
         if old != new and weight.dtype == dtype and not math.isnan(old) and not _has_a_max_norm(plan, weight):
-            plan.inexact(
+            plan.refuse_or_warn(
                 f"the parameter `{plan.name_of(weight)}` was changed during the window, so later "
                 "micro-batches met other weights than the big batch would: change it between windows, or run one "
                 "forward pass first if it is only initialised"
@@ -115,7 +115,7 @@ def weights_and_hooks_checked(plan: Plan) -> Iterator[None]:
     for weight, hook in replacing.values():
         ones = torch.ones_like(weight)
         if not nearly_equal(HOOK_FACTOR * hook(ones.clone()), hook(HOOK_FACTOR * ones)):
-            plan.inexact(
+            plan.refuse_or_warn(
                 f"a hook on `{plan.name_of(weight)}` changes each micro-batch's gradient by itself, as "
                 "clipping does, so this is not the big batch's gradient: change .grad after the window instead"
             )
@@ -137,7 +137,10 @@ def _norms(weights: list[Tensor]) -> list[Any]:
 
 
 def _note_if_it_replaces(replacing: dict[int, Any], key: int, weight: Tensor, hook: Any, gradient: Tensor) -> Any:
-    """Call the hook, and note if it returns a gradient. One that only looks is never shown a made-up one."""
+    """Call the hook, and remember it if it returns a gradient.
+
+    Only those hooks are later tested for linearity, so a hook that only logs never gets a made-up gradient.
+    """
     if (result := hook(gradient)) is not None and not gradient.is_sparse:
         replacing[key] = weight, hook
     return result

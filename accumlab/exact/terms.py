@@ -25,7 +25,9 @@ class Terms:
         if not callable(count):
             raise TypeError("count must be a function of a batch, such as `lambda batch: len(batch[1])`")
         if count is len and isinstance(plan.batches[0], Mapping):
-            plan.inexact("count=len gives a dict's number of keys: count the batch's samples or labels", CountWarning)
+            plan.refuse_or_warn(
+                "count=len gives a dict's number of keys: count the batch's samples or labels", CountWarning
+            )
         self.plan = plan
         self.counts = [_counts(count, batch, index) for index, batch in enumerate(plan.batches)]
         by_rank = plan.ranks.gather(self.counts)
@@ -39,7 +41,7 @@ class Terms:
         self._readings: dict[Any, list[LossReading]] = {key: [] for key in self.totals}
         self._couplings = {key: CouplingCheck() for key in self.totals}
 
-    def part(self, index: int, losses: Any, record: bool = False) -> WeightedLosses:
+    def weighted_losses(self, index: int, losses: Any, record: bool = False) -> WeightedLosses:
         """Return what to back-propagate of loss_fn's result. With `record`, it also goes into the window's means."""
         part = []
         for key, loss in self.by_key(losses).items():

@@ -52,7 +52,7 @@ def lengths_in(batch: Batch) -> set[int]:
 
 
 def _draw(source: Iterator[T]) -> list[T]:
-    """Draw all micro-batches. A loader that reuses buffers comes back to the first one first, so that is watched."""
+    """Read all micro-batches, and raise if the loader overwrites the first, which it would reuse soonest."""
     batches = list(islice(source, 1))
     first = BatchSnapshot(batches[0] if batches else None)
     for most in (1, None):  # after the second too, in case the last micro-batch happens to equal the first

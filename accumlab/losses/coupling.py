@@ -68,10 +68,10 @@ def link_in(near: list[Node]) -> Link | None:
 
 def _links(near: list[Node]) -> Iterator[Link]:
     """Yield the links among a term's nodes, the most telling first."""
-    for node in filter(_is_table, near):
+    for node in filter(_is_pairwise_matrix, near):
         sides = (readable(node, name) for name in ("self", "mat2", "x1", "x2"))
         yield Link(Coupling.PAIRS, output_shape(node)[-2:][0], tuple(side for side in sides if side is not None))
-    yield from (Link(Coupling.PAIRS, output_shape(node)[0]) for node in filter(_is_a_broadcast_table, near))
+    yield from (Link(Coupling.PAIRS, output_shape(node)[0]) for node in filter(_is_broadcast_pairwise, near))
     totals = [(node, total) for node in near for total in _totals_under_a_nonlinearity(node)]
     if any(op_of(node) in _NONLINEAR and output_shape(node) == output_shape(total) == () for node, total in totals):
         yield Link(Coupling.NONLINEAR)
@@ -140,7 +140,7 @@ def _joins_activations(node: Node) -> bool:
     return len(sides) == 2 and all(map(depends_on_data, sides))
 
 
-def _is_table(node: Node) -> bool:
+def _is_pairwise_matrix(node: Node) -> bool:
     """Return whether the node compares every row of one activation with every row of another."""
     if op_of(node) == "Pdist":
         return True
@@ -154,7 +154,7 @@ def _is_table(node: Node) -> bool:
     return math.prod(batch) == 1 and rows > 1 and columns % rows == 0  # a multiple, with hard negatives
 
 
-def _is_a_broadcast_table(node: Node) -> bool:
+def _is_broadcast_pairwise(node: Node) -> bool:
     """Return whether the node pairs each row of one activation with each of another, as `a[:, None] - b` does."""
     if op_of(node) not in ("Add", "Sub", "Mul") or len(parents_of(node)) < 2 or len(shape := output_shape(node)) < 2:
         return False

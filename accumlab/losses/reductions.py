@@ -28,11 +28,11 @@ class Reduced(NamedTuple):
     scales: tuple[Scaling, ...] = ()  # the constants around it, and those that surely scale all its elements
     divisors: tuple[Any, ...] = ()  # the numbers that its input was divided by, as in `(losses / mask.sum()).sum()`
     is_whole: bool = True  # it is over all its elements, and not over rows or along one dimension
-    inner_size: int = 1  # of the means just below it
-    is_of_samples: bool = False  # surely, and so it is no penalty on the weights
+    inner_size: int = 1  # the elements that inner means averaged over, before this reduction
+    is_of_samples: bool = False  # it certainly reduces the samples' values, and so is no weight penalty
     masks: tuple[Any, ...] = ()  # for each tensor that weights its elements, whether that is all 0 and 1
     has_class_weights: bool = False
-    rows_summed: int = 0  # of a sum of a layer's output, if nothing between the two could have averaged it
+    rows_summed: int = 0  # the rows, if it sums a layer's output with no averaging in between
 
 
 def read_reduction(node: Node, scales: tuple[Scaling, ...] = ()) -> Reduced:

@@ -61,7 +61,7 @@ def _is_a_whole_penalty(root: Node) -> bool:
 
 
 def _takes_data(node: Node) -> bool:
-    """Return whether the node takes data. That has no node, so it shows as a missing edge beside a whole tensor."""
+    """Return whether one of the node's inputs is data, which needs no gradient and so is None in `next_functions`."""
     if len(_edges(node)) == len(node.next_functions) or output_shape(node) == ():
         return False
     constant = constant_of(node) if op_of(node) in ("Mul", "Div") else None

@@ -17,9 +17,9 @@ FORMAT = 1
 COLOURS = {"error": "#D55E00", "warning": "#E69F00", "": "#D55E00"}  # by severity. A difference has none
 
 # The lessons that a report can point to.
-FREED, CLEARING, SCALING = "01_backward_a_second_time", "02_grad_adds_up", "03_scaling_the_loss"
-LEAKS, BATCHNORM, ORDER = "05_graphs_that_never_die", "06_batchnorm", "07_mixed_precision"
-SEVERAL_GPUS, COUPLED = "08_several_gpus", "09_losses_that_dont_split"
+LESSON_01, LESSON_02, LESSON_03 = "01_backward_a_second_time", "02_grad_adds_up", "03_scaling_the_loss"
+LESSON_05, LESSON_06, LESSON_07 = "05_graphs_that_never_die", "06_batchnorm", "07_mixed_precision"
+LESSON_08, LESSON_09 = "08_several_gpus", "09_losses_that_dont_split"
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class GradTracker:
         self._log_clears(differences, site)
         return written
 
-    def settle(self, call: Backward, params: Sequence[ParamState], failed: bool) -> None:
+    def measure_after_backward(self, call: Backward, params: Sequence[ParamState], failed: bool) -> None:
         """Measure what a backward call has left in `.grad`."""
         # A gradient that is zero now has cancelled, as an L1 loss's can. Only None shows that a hook cleared it.
         self._discard([each for each in self._measure(params) if each.cleared and not each.param.has_grad], call.site)

@@ -35,7 +35,7 @@ UNKNOWN_AMOUNT = Amount(float("nan"), is_known=False)
 
 
 class Excuse(Enum):
-    """Why a backward call that no step used may still be no loss."""
+    """Why it is not a mistake that no step used a backward call's gradient."""
 
     FAILED = auto()  # it raised
     ZERO = auto()  # it left no gradient
@@ -77,7 +77,7 @@ class Backward(Event):
     terms: tuple[Term, ...] = ()  # empty if it began from a gradient, or the loss couldn't be read or was routine
     scale: float | None = None  # a GradScaler's
     batchnorm: dict[int, tuple[int, int]] = field(default_factory=dict)  # in train mode, by layer: (calls, samples)
-    made: int = 0  # nodes that forward passes made since the last backward, in this graph or not
+    nodes_created: int = 0  # by forward passes since the last backward, in this graph or not
     follows_a_new_epoch: bool = False  # a DataLoader began since the last backward
     ddp_synchronizes: bool | None = None  # what DDP was set to in this call's forward pass, if that went through DDP
     framework: Framework | None = None
@@ -85,8 +85,8 @@ class Backward(Event):
     is_exact: bool = False  # a pass of exact BatchNorm or the gradient cache
     is_compiled: bool = False  # some of its graph is
     stale_casts: int = 0  # casts of a weight that were made before that weight's latest step
-    half_sum: tuple[str, int] | None = None  # the type of a 16-bit `.grad`, and the calls now added up in it
-    onto_nonfinite: int = 0  # calls in a row, up to this one, that added to a NaN or an infinity
+    half_precision_sum: tuple[str, int] | None = None  # the type of a 16-bit `.grad`, and the calls now added up in it
+    nonfinite_streak: int = 0  # calls in a row, up to this one, that added to a NaN or an infinity
     after_skip: bool = False  # and a GradScaler had already refused that gradient
 
     @property
@@ -96,9 +96,13 @@ class Backward(Event):
 
     @property
     def forward_passes(self) -> int:
-        """How many graphs of this size were built since the last call. This one may have a division on top."""
+        """The graphs of this size that were built since the last call. This one may have one more node, a division."""
         size = self.nodes[1] - self.nodes[0] + 1
-        return max(self.made // size, (self.made - 1) // max(1, size - 1)) if size > 2 else self.made // size
+        return (
+            max(self.nodes_created // size, (self.nodes_created - 1) // max(1, size - 1))
+            if size > 2
+            else self.nodes_created // size
+        )
 
     @property
     def unused(self) -> bool:
@@ -166,7 +170,7 @@ class Step(Event):
     stale_leaves: int = 0  # how many parameters held such calls
     changes: tuple[GradChange, ...] = ()  # what else was done to this gradient before the step
     is_first: bool = False  # its optimizer had not stepped before
-    cleared: tuple[Backward, ...] = ()  # calls from the lines of its own, which some of its parameters have lost
+    cleared: tuple[Backward, ...] = ()  # calls from this step's lines that were cleared from some of its parameters
     through_scaler: bool = False
     is_finite: bool = True
     fingerprint: Fingerprint | None = None  # only among ranks
@@ -182,9 +186,14 @@ class Step(Event):
 
     @property
     def partly_cleared(self) -> list[Backward]:
-        """The cleared calls that other parameters kept in one window with this step's, under any optimizer."""
+        """The calls in `cleared` that stayed in other parameters, and were stepped there with one of this step's."""
         steps = {step for call in self.calls for step in call.stepped_by.items()} if self.cleared else set()
         return [call for call in self.cleared if not steps.isdisjoint(call.stepped_by.items())]
+
+    def is_rescaled_unevenly(self, last_call: Backward) -> bool:
+        """Return whether `.grad` was rescaled more than once, or before a window's last call."""
+        rescales = self.changes_of(Rescale)
+        return len(rescales) > 1 or any(rescale.clock < last_call.clock for rescale in rescales)
 
     def changes_of(self, *kinds: type[E]) -> list[E]:
         """Return the changes of these kinds that were made to this step's gradient."""

@@ -27,7 +27,7 @@ class CannotRecord(Exception):
 class LastStep(NamedTuple):
     """The latest step that changed a parameter."""
 
-    moment: int  # the next sequence number then
+    sequence_number: int  # autograd's next one, at that time
     who: str
     site: Site
 
@@ -76,7 +76,7 @@ class ParamState:
         return self.grad_norm is not None
 
     def mark_user_accessed(self, is_read: bool, measure_value: bool) -> None:
-        """Note that the user's code has read or set `.grad`. What it has read may serve without a step."""
+        """Note that the user's code has read or set `.grad`. Code that reads a gradient may use it without a step."""
         if measure_value and not self.is_user_accessed and (tensor := self.tensor()) is not None:
             (self.value_norm,) = norms_of([tensor])
         self.is_user_accessed = True

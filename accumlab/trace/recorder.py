@@ -155,7 +155,7 @@ class Recorder:
 
     @property
     def _is_writing(self) -> bool:
-        """Whether a backward call is under way, so that a `.grad` may have changed without anyone's hand in it."""
+        """Whether a backward call is running. A change to `.grad` is then that call's, and not the user's."""
         return bool(self._run and self._run.call)
 
     def _catch_up(self, params: Iterable[ParamState]) -> None:
@@ -235,7 +235,7 @@ class Recorder:
         run, self._run = self._run, None
         if run.call:
             run.call.retained = event.retained
-            self.tracker.settle(run.call, run.params, failed=event.error is not None)
+            self.tracker.measure_after_backward(run.call, run.params, failed=event.error is not None)
         for probe in self._probes:
             probe.backward_ends(run, run.call.site if run.call else self._locate(), event)
 

@@ -19,6 +19,7 @@ FEW_KEYS = 16  # a dict with more keys is a collection, and not a record whose k
 BOUNDED = 1000  # a deque with a maxlen up to this is a sliding window, and no leak
 DEPTH = 3  # levels to look into the ends of a long container, as for a list of dicts of tuples
 LONG = 2000  # a longer container is taken for a data set, unless one of its ends has a graph
+OWN_REFERENCES = 3  # to a frame's dict: the frame's, ours, and that of `getrefcount`. With more, someone else uses it
 _PLAIN = (str, bytes, int, float, complex, type(None), range, types.FrameType, types.CodeType, types.TracebackType)
 _NOTEBOOK = ("In", "Out", "get_ipython", "exit", "quit", "_ih", "_oh", "_dh")
 _NOT_SEARCHED = ("IPython", "ipykernel", "matplotlib", "logging", "_pytest", "accumlab.tools", "accumlab.trace")
@@ -62,7 +63,7 @@ def locals_of(frame: types.FrameType, is_traced: bool = False) -> list[Named]:
     variables = frame.f_locals
     found = list(variables.items())
     # Before Python 3.13 this is a copy that stays on the frame, and would keep this step's tensors alive.
-    if type(variables) is dict and sys.getrefcount(variables) <= 3:
+    if type(variables) is dict and sys.getrefcount(variables) <= OWN_REFERENCES:
         if is_traced:  # Python writes the copy back after a trace function, unless that has been done already
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
         variables.clear()

@@ -109,10 +109,10 @@ def train(script):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """A folder for each version of each script, with its output and each rank's record."""
+def trained(tmp_path_factory, request):
+    """A folder for each version of each selected script, with its output and each rank's record."""
     root = tmp_path_factory.mktemp("followed")
-    for name in ENTRIES:
+    for name in (item.callspec.params["name"] for item in request.session.items if "trained" in item.fixturenames):
         for version, text in versions(name).items():
             (root / name / version).mkdir(parents=True)
             (root / name / version / "train.py").write_text(text)

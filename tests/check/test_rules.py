@@ -9,11 +9,12 @@ from accumlab.tools.checker.rules import judge
 from accumlab.trace import log as logs
 from accumlab.trace.places import Framework, Place
 
-BACKWARD, TOUCH, STEP, CLEAR = ((Place("train.py", line),) for line in (10, 20, 30, 40))
+BACKWARD, CHANGE, STEP, CLEAR = ((Place("train.py", line),) for line in (10, 20, 30, 40))
 LEAVES = (0, 1)
 
 
 def term(*divisors, count=8, kind=Reduction.MEAN, op="Mean", times=1.0, **more):
+    """A loss that is a mean over `count` items, then divided by each of `divisors`."""
     factors = (*(Factor(1 / divisor, True) for divisor in divisors), *[Factor(times, False)] * (times != 1))
     weight = times
     for divisor in divisors:
@@ -22,6 +23,8 @@ def term(*divisors, count=8, kind=Reduction.MEAN, op="Mean", times=1.0, **more):
 
 
 class Run:
+    """Writes a log, call by call. Backward is on line 10, a change of `.grad` on 20, a step on 30, a clear on 40."""
+
     def __init__(self):
         self.log, self.waiting, self.changes, self.used = Log(), [], [], []
         self.log.optimizers.append(logs.OptimizerTally("SGD", frozenset(LEAVES), frozenset(LEAVES)))
@@ -32,12 +35,13 @@ class Run:
         number = self.log.backward_calls
         for place, own in enumerate(terms):
             own.identity = own.identity or 10 * number + place
-        facts = {"made": 10, "leaves": LEAVES, "terms": terms, **facts}
+        facts = {"nodes_created": 10, "leaves": LEAVES, "terms": terms, **facts}
         call = logs.Backward(self.log.tick(), BACKWARD, number, nodes=(10 * number, 10 * number + 9), **facts)
         self.waiting.append(self.log.add(call))
 
-    def change(self, kind, *values):
-        self.changes.append(kind(self.log.tick(), TOUCH, *values))
+    def change(self, kind, *values, **facts):
+        """`kind` is a `GradChange`, such as `logs.Clip`, and the rest are its own fields."""
+        self.changes.append(self.log.add(kind(self.log.tick(), CHANGE, *values, **facts)))
 
     def clear(self):
         for call in self.waiting:
@@ -63,11 +67,12 @@ class Run:
         return self
 
     def judged(self):
+        """Each finding's kind and line. If there is none, "not checked" or "clean"."""
         judgement = judge(self.log)
         assert not judgement.failed, judgement.not_checked
         self.findings = judgement.findings
         return [(found.kind, found.line) for found in judgement.findings] or (
-            "doubt" if judgement.not_checked else "clean"
+            "not checked" if judgement.not_checked else "clean"
         )
 
 
@@ -87,19 +92,19 @@ WINDOWS = {
     "unequal counts by share": (lambda: [[term(16, count=count, times=count)] for count in COUNTS], "clean"),
     "sums by the total": (lambda: [[summed(count, 16)] for count in COUNTS], "clean"),
     "sums by the total and by n": (lambda: [[summed(count, 16, 4)] for count in COUNTS], MISSCALED),
-    "sums by something else": (lambda: [[summed(count, 37)] for count in COUNTS], "doubt"),
+    "sums by something else": (lambda: [[summed(count, 37)] for count in COUNTS], "not checked"),
     "boxes by 4 n, which is their size too": (
         lambda: [[summed(37, 4 * count), term(count=4 * count, op="SmoothL1Loss")] for count in COUNTS],
         UNEVEN,
     ),
     "both terms": (lambda: [[term(4), term(4, op="MseLoss", times=0.1)] for _ in range(4)], "clean"),
     "one term of two": (lambda: [[term(4), term(op="MseLoss", times=0.1)] for _ in range(4)], MISSCALED),
-    "no readable loss": (lambda: [[] for _ in range(4)], "doubt"),
-    "no reduction": (lambda: [[term(4, kind=Reduction.OTHER, op="Max")] for _ in range(4)], "doubt"),
+    "no readable loss": (lambda: [[] for _ in range(4)], "not checked"),
+    "no reduction": (lambda: [[term(4, kind=Reduction.OTHER, op="Max")] for _ in range(4)], "not checked"),
     "pairs": (lambda: [[term(4, coupling=Coupling.PAIRS)] for _ in range(4)], [("coupled-split", 10)]),
-    "perhaps pairs": (lambda: [[term(4, coupling=Coupling.UNCLEAR)] for _ in range(4)], "doubt"),
+    "perhaps pairs": (lambda: [[term(4, coupling=Coupling.UNCLEAR)] for _ in range(4)], "not checked"),
     "pairs, unsplit": (lambda: [[term(coupling=Coupling.PAIRS)]], "clean"),
-    "one call, divided by four": (lambda: [[term(4)]], "doubt"),
+    "one call, divided by four": (lambda: [[term(4)]], "not checked"),
 }
 
 
@@ -134,12 +139,12 @@ def test_a_framework_that_divides_is_not_told_to_divide(framework):
     [
         ({"batchnorm": {1: (1, 8)}}, [("batchnorm-split", 10)]),
         ({"stale_casts": 2}, [("stale-autocast", 10)]),
-        ({"half_sum": ("bfloat16", 64)}, [("low-precision-sum", 10)]),
-        ({"half_sum": ("float16", 64)}, "clean"),
-        ({"onto_nonfinite": 5}, [("nonfinite-grad", 10)]),
+        ({"half_precision_sum": ("bfloat16", 64)}, [("low-precision-sum", 10)]),
+        ({"half_precision_sum": ("float16", 64)}, "clean"),
+        ({"nonfinite_streak": 5}, [("nonfinite-grad", 10)]),
         ({"scale": 1024.0}, [("scaler-misuse", 30)]),
-        ({"is_compiled": True}, "doubt"),
-        ({"has_own_backward": True}, "doubt"),
+        ({"is_compiled": True}, "not checked"),
+        ({"has_own_backward": True}, "not checked"),
     ],
 )
 def test_what_else_was_true_of_a_balanced_window(facts, said):
@@ -167,9 +172,9 @@ def test_a_stale_gradient_is_one_finding_and_not_also_a_wrong_scale():
     ("inside", "after", "said"),
     [
         (Run.clear, None, [("lost-grad", 40)]),
-        (lambda run: run.change(logs.Clip, 1.0), None, [("misplaced-clip", 20)]),
-        (None, lambda run: run.change(logs.Clip, 1.0), "clean"),
-        (None, lambda run: run.change(logs.Edit), "doubt"),
+        (lambda run: run.change(logs.Clip, 1.0, tensors=2), None, [("misplaced-clip", 20)]),
+        (None, lambda run: run.change(logs.Clip, 1.0, tensors=2), "clean"),
+        (None, lambda run: run.change(logs.Edit), "not checked"),
     ],
 )
 def test_what_is_done_inside_a_window_and_after_it(inside, after, said):
@@ -206,8 +211,8 @@ def test_a_last_window_is_left_over_only_if_the_run_ended_by_itself(finished, sa
         (logs.Fingerprint(1.0, 5.0, 6.0), 8, "clean"),
         (logs.Fingerprint(1.0, 5.0, 6.0), 3, UNEVEN),
         (logs.Fingerprint(2.0, 5.0, 7.0), 8, [("unsynced-grad", 10)]),
-        (logs.Fingerprint(2.0, 4.0, 7.0), 8, "doubt"),
-        (None, 8, "doubt"),
+        (logs.Fingerprint(2.0, 4.0, 7.0), 8, "not checked"),
+        (None, 8, "not checked"),
     ],
 )
 def test_two_ranks(other, count, said):

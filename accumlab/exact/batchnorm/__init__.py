@@ -45,7 +45,7 @@ def run(plan: Plan, terms: Terms, loss_fn: LossFn, keep_outputs: Sequence[nn.Mod
         for position, site in enumerate(trace.sites):
             if position:
                 passes.gather_statistics(position)
-            site.settle(plan.ranks)
+            site.finish_statistics(plan.ranks)
             passes.require_repeats()
         if trace.sites:
             passes.check_shortcuts()
@@ -105,7 +105,7 @@ class _Passes:
         with self.replay.first(index):
             losses = self.trace.follow(index, visit, at_kept, discover=index == 0)
         roots = self.terms.by_key(losses).values()
-        plan.require_synchronised(plan.look_at(roots))
+        plan.require_synchronised(plan.inspect_graph(roots))
         for kept, node, output in kept_outputs:
             kept.is_overwritten |= version(output) > 0
             reached = walk((root.grad_fn for root in roots), avoiding=node)
@@ -171,7 +171,7 @@ class _Passes:
             return site.normalise(x, call.weight, call.bias)
 
         self.replay.rewind(self.probe_batch)
-        part = self.terms.part(self.probe_batch, self.trace.follow(self.probe_batch, visit, start=start))
+        part = self.terms.weighted_losses(self.probe_batch, self.trace.follow(self.probe_batch, visit, start=start))
         return found, [loss.detach() for loss, _ in part]
 
     def gather_gradient(self, position: int) -> None:
@@ -180,7 +180,7 @@ class _Passes:
         sums = target.mean.new_zeros(2, target.channels)
         is_used = False
         for index in self.indices:
-            for row, gradient in zip(sums, self._probe(index, position), strict=True):
+            for row, gradient in zip(sums, self._gradient_sums(index, position), strict=True):
                 if gradient is not None:
                     row += gradient
                     is_used = True
@@ -189,8 +189,11 @@ class _Passes:
             target.set_correction(*torch.stack(used).sum(0))
         self.trace.forget(after=position)
 
-    def _probe(self, index: int, position: int) -> Sequence[Tensor | None]:
-        """Return a micro-batch's sums at a call. On the way, keep the gradient at the next kept layer, now final."""
+    def _gradient_sums(self, index: int, position: int) -> Sequence[Tensor | None]:
+        """Return one micro-batch's sums of dy * x̂ and of dy at this BatchNorm call.
+
+        Also store the gradient at the next kept layer, so that later passes can start there.
+        """
         target, following = self.trace.sites[position], self.trace.after(position)
         probes = target.probes()
         roots: list[tuple[Tensor, Tensor | None]] = []
@@ -214,7 +217,9 @@ class _Passes:
 
         self.replay.rewind(index)
         with suppress(StopPass):
-            if part := self.terms.part(index, self.trace.follow(index, visit, at_kept, self.trace.start(position))):
+            if part := self.terms.weighted_losses(
+                index, self.trace.follow(index, visit, at_kept, self.trace.start(position))
+            ):
                 roots.append((weighted_sum(part), None))
         gradients = _gradients(roots, probes)
         if following and len(probes) > 2:
@@ -231,7 +236,7 @@ class _Passes:
             return site.normalise(x, call.weight, call.bias)
 
         self.replay.rewind(index)
-        return self.terms.part(index, self.trace.follow(index, visit), record=True) + zeros
+        return self.terms.weighted_losses(index, self.trace.follow(index, visit), record=True) + zeros
 
 
 def _gradients(roots: Sequence[tuple[Tensor, Tensor | None]], probes: list[Tensor]) -> Sequence[Any]:

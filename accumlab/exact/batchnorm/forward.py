@@ -60,7 +60,7 @@ class StopPass(BaseException):
 
 
 class ForwardTrace:
-    """Runs forward passes, and holds each to the BatchNorm calls and the kept layers of the first."""
+    """Runs forward passes, and raises if one calls other BatchNorm or kept layers than the first did."""
 
     def __init__(self, plan: Plan, loss_fn: LossFn, keep_outputs: Sequence[nn.Module], count: float) -> None:
         """`count` is the first micro-batch's."""
@@ -85,7 +85,7 @@ class ForwardTrace:
         return next((kept for kept in reversed(self.kept_layers) if kept.position <= position and kept.outputs), None)
 
     def forget(self, after: int) -> None:
-        """Free what passes for the calls before that one won't need."""
+        """Free the stored outputs and gradients that no BatchNorm call before `after` needs. -1 frees them all."""
         for kept in self.kept_layers:
             if kept.position > after:
                 kept.outputs.clear()
@@ -94,7 +94,7 @@ class ForwardTrace:
 
     def note_input(self, index: int, position: int, x: Tensor) -> None:
         """Keep a few numbers of a call's input, to see whether later passes repeat them."""
-        if position == 0 or self.sites[position - 1].settled:
+        if position == 0 or self.sites[position - 1].has_statistics:
             row = x.detach()[-1].flatten()
             sample = row[:: 1 + len(row) // SAMPLED].clone()
             if (first := self.inputs.setdefault((index, position), sample)) is not sample:

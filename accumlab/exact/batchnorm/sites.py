@@ -77,7 +77,7 @@ class BatchNormSite:
         self.dtype = x.dtype if given is None else given.dtype
         self.size = 0
         self.mean = self.squares = torch.zeros(self.channels, dtype=widest_float(x.device), device=x.device)
-        self.settled: tuple[Tensor, Tensor] | None = None
+        self.has_statistics: tuple[Tensor, Tensor] | None = None
         self.correction: tuple[Tensor, Tensor, Tensor] | None = None
         self.needs_gradient = False
 
@@ -101,7 +101,7 @@ class BatchNormSite:
             self.squares = self.squares + squares + delta**2 * (self.size * size / total)
             self.mean, self.size = self.mean + delta * (size / total), total
 
-    def settle(self, ranks: Ranks) -> None:
+    def finish_statistics(self, ranks: Ranks) -> None:
         """Fix the statistics, as those of all ranks' micro-batches."""
         by_rank = ranks.gather((self.size, self.mean, self.squares))
         self.size, self.mean, self.squares = 0, torch.zeros_like(self.mean), torch.zeros_like(self.mean)
@@ -109,11 +109,11 @@ class BatchNormSite:
             self._merge(size, mean.to(self.mean.device), squares.to(self.mean.device))
         if self.size < 2:
             raise ValueError("BatchNorm needs more than 1 value a channel in the whole window; use a longer window")
-        self.settled = (self.mean.to(self.dtype), (self.squares / self.size).to(self.dtype))
+        self.has_statistics = (self.mean.to(self.dtype), (self.squares / self.size).to(self.dtype))
 
     def normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        if self.settled:
-            mean, variance = self.settled
+        if self.has_statistics:
+            mean, variance = self.has_statistics
         else:  # a stand-in that lets the first pass run on to its end
             variance, mean = (value.to(self.dtype) for value in statistics(x))
         return F.batch_norm(x, mean, variance, weight, bias, False, 0.0, self.call.eps)

@@ -83,20 +83,20 @@ class Group(Ranks):
     def __init__(self, members: tuple[int, ...]) -> None:
         self.group = _meeting_group(members)
         self.rank, self.size = dist.get_rank(self.group), len(members)
-        self._all_know = False  # that the window has failed, or has ended
+        self._ranks_know_outcome = False  # that the window has failed, or has ended
         self._at_end: list[tuple[Any, Callable[[Any], None]]] = []
 
-    def held_back(self) -> AbstractContextManager[None]:
+    def set_up_for_window(self) -> AbstractContextManager[None]:
         """Set the model up for a window, and leave it ready for the next, whether this one fails or not."""
         raise NotImplementedError
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        with self.held_back():
+        with self.set_up_for_window():
             try:
                 yield
             except Exception as error:
-                if not self._all_know:
+                if not self._ranks_know_outcome:
                     text = shorten(f"{type(error).__name__}: {error}", LONGEST_ERROR)
                     self._all_gather_message(Message("failed", (isinstance(error, NotExactError), text)))
                 raise
@@ -111,7 +111,7 @@ class Group(Ranks):
 
     def finish(self, value: T) -> list[T]:
         by_rank = self.meet("end", map_leaves(_on_cpu, [value, *(own for own, _ in self._at_end)]))
-        self._all_know = True
+        self._ranks_know_outcome = True
         values, *others = zip(*by_rank, strict=True)
         for (_, then), gathered in zip(self._at_end, others, strict=True):
             then(gathered)
@@ -126,13 +126,13 @@ class Group(Ranks):
 
     def exchange(self, own: Message) -> list[Message]:
         """Exchange one message with every rank, and raise if another has failed."""
-        self._all_know = True  # if the exchange itself breaks, another would only hang
+        self._ranks_know_outcome = True  # if the exchange itself breaks, another would only hang
         messages = self._all_gather_message(own)
         if failed := {rank: message.value for rank, message in enumerate(messages) if message.topic == "failed"}:
             is_refusal, text = failed[min(failed)]
             kind = NotExactError if is_refusal else ValueError
             raise kind(f"the window failed on rank {', '.join(map(str, failed))}, with {text}")
-        self._all_know = False
+        self._ranks_know_outcome = False
         return messages
 
     def _all_gather_message(self, own: Message) -> list[Message]:

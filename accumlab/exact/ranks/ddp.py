@@ -1,7 +1,8 @@
 """The ranks of DistributedDataParallel.
 
 Every forward pass runs under `no_sync`. DDP's reducer is armed just before a rank's last backward pass, so that the
-all-reduce overlaps it. Parameters which that pass misses, and all of a rank without labels, get an empty one.
+all-reduce overlaps it. An extra backward pass gives zeros to the parameters that the last one doesn't reach, and to
+all parameters of a rank without labels. Without that, the all-reduce would never end.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +44,7 @@ class Replicated(Group):
             )
 
     @contextmanager
-    def held_back(self) -> Iterator[None]:
+    def set_up_for_window(self) -> Iterator[None]:
         with ExitStack() as stack:
             for ddp in self.trained:
                 stack.enter_context(ddp.no_sync())

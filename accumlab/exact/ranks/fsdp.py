@@ -48,7 +48,7 @@ class Sharded(Group):
         return {dtype for dtype in unreduced if dtype} or super().summed_in(parameters)
 
     @contextmanager
-    def held_back(self) -> Iterator[None]:
+    def set_up_for_window(self) -> Iterator[None]:
         with ExitStack() as stack:
             for place, part in enumerate(self.parts):
                 part.set_reducing(self.keep_sharded, stack)

@@ -4,30 +4,40 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
-from accumlab.tools.report import BATCHNORM, CLEARING, COUPLED, FREED, LEAKS, ORDER, SCALING, SEVERAL_GPUS, Finding
+from accumlab.tools.report import (
+    LESSON_01,
+    LESSON_02,
+    LESSON_03,
+    LESSON_05,
+    LESSON_06,
+    LESSON_07,
+    LESSON_08,
+    LESSON_09,
+    Finding,
+)
 from accumlab.trace.places import Framework, Place
 
 # kind: (severity, lesson). An error is wrong whatever the author meant; a warning can be a choice.
 KINDS = {
-    "graph-freed": ("error", FREED),
-    "inplace-modified": ("error", LEAKS),
-    "graph-leak": ("error", LEAKS),
-    "double-counted": ("error", CLEARING),
-    "stale-grad": ("error", CLEARING),
-    "lost-grad": ("error", CLEARING),
-    "scaler-misuse": ("error", ORDER),
-    "unsynced-grad": ("error", SEVERAL_GPUS),
-    "nonfinite-grad": ("error", ORDER),
-    "stale-autocast": ("error", ORDER),
-    "foreign-grad": ("warning", CLEARING),
-    "leftover-grad": ("warning", SCALING),
-    "misscaled-loss": ("warning", SCALING),
-    "uneven-weighting": ("warning", SCALING),
-    "batchnorm-split": ("warning", BATCHNORM),
-    "misplaced-clip": ("warning", ORDER),
-    "scheduler-per-microbatch": ("warning", ORDER),
-    "low-precision-sum": ("warning", ORDER),
-    "coupled-split": ("warning", COUPLED),
+    "graph-freed": ("error", LESSON_01),
+    "inplace-modified": ("error", LESSON_05),
+    "graph-leak": ("error", LESSON_05),
+    "double-counted": ("error", LESSON_02),
+    "stale-grad": ("error", LESSON_02),
+    "lost-grad": ("error", LESSON_02),
+    "scaler-misuse": ("error", LESSON_07),
+    "unsynced-grad": ("error", LESSON_08),
+    "nonfinite-grad": ("error", LESSON_07),
+    "stale-autocast": ("error", LESSON_07),
+    "foreign-grad": ("warning", LESSON_02),
+    "leftover-grad": ("warning", LESSON_03),
+    "misscaled-loss": ("warning", LESSON_03),
+    "uneven-weighting": ("warning", LESSON_03),
+    "batchnorm-split": ("warning", LESSON_06),
+    "misplaced-clip": ("warning", LESSON_07),
+    "scheduler-per-microbatch": ("warning", LESSON_07),
+    "low-precision-sum": ("warning", LESSON_07),
+    "coupled-split": ("warning", LESSON_09),
 }
 
 ACCELERATE, LIGHTNING, TRAINER = Framework.ACCELERATE, Framework.LIGHTNING, Framework.TRAINER
@@ -44,17 +54,17 @@ def require_kinds(names: Iterable[str]) -> frozenset[str]:
 class Section(Enum):
     """Where in a lesson a mistake is shown, if that isn't the lesson's main subject."""
 
-    SUM = SCALING, "A sum divided by a count"
-    TERMS = SCALING, "One term of several"
-    LAST_WINDOW = SCALING, "The last window"
-    SCHEDULE = ORDER, "The schedule"
-    AVERAGE = ORDER, "An average of the weights"
-    SKIPPED = ORDER, "A skipped window must still be cleared"
-    AUTOCAST = ORDER, "Autocast must end before the step"
-    HALF_SUM = ORDER, "Keep the sum in float32"
-    RANKS = SEVERAL_GPUS, "The fixes"
-    UNSYNCED = SEVERAL_GPUS, "Ranks that never meet"
-    CACHE = COUPLED, "The fix"
+    SUM = LESSON_03, "A sum divided by a count"
+    TERMS = LESSON_03, "One term of several"
+    LAST_WINDOW = LESSON_03, "The last window"
+    SCHEDULE = LESSON_07, "The schedule"
+    AVERAGE = LESSON_07, "An average of the weights"
+    SKIPPED = LESSON_07, "A skipped window must still be cleared"
+    AUTOCAST = LESSON_07, "Autocast must end before the step"
+    HALF_SUM = LESSON_07, "Keep the sum in float32"
+    RANKS = LESSON_08, "The fixes"
+    UNSYNCED = LESSON_08, "Ranks that never meet"
+    CACHE = LESSON_09, "The fix"
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,10 @@ class NotChecked:
 def finding(
     kind: str, place: Place, message: str, fix: str, clock: int = 0, lesson: Section | str | None = None
 ) -> Finding:
-    """Make a finding. Pass `lesson` to point to a section, or to another lesson than the kind's usual one."""
+    """Make a finding. `clock` is that of the event which shows it, and the report's picture is drawn around that.
+
+    Pass `lesson` to point to a `Section`, or to another lesson than the kind's usual one.
+    """
     file, cell = place.resolved()
     severity, usual = KINDS[kind]
     name, section = lesson.value if isinstance(lesson, Section) else (lesson or usual, "")

@@ -301,7 +301,10 @@ def _importers() -> Iterator[Any]:
 
 
 class _StandIn:
-    """Takes the place of a function or class. There is one for each, so a module that keeps it follows every run."""
+    """Replaces a file function or class.
+
+    Every run uses the same object, so a module that imported it during one run is redirected in later runs too.
+    """
 
     def __init__(self, real: Any, handler: Function) -> None:
         self.__wrapped__, self._handler = real, handler

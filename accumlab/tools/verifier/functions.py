@@ -38,8 +38,11 @@ def verify(
 ) -> VerifyResult:
     """Call two functions that train, stop each after a few optimizer steps, and compare what they did.
 
-    By default those are the first steps, an epoch's last and the next epoch's first. With `steps`, they are that many
-    from the start. `tolerance` is the relative error that still counts as the same. `ignore` lists kinds of the
+    `reference` is the run that you trust, usually the big batch, and `candidate` is the run to check. Neither takes an
+    argument. The result has a `verdict`: "same", "different" or "undecided".
+
+    By default it compares the first steps, an epoch's last and the next epoch's first. With `steps`, it compares that
+    many from the start. `tolerance` is the relative error that still counts as the same. `ignore` lists kinds of the
     checker's findings that are not to stand in the way of "same".
 
     Random state is put back afterwards, and so are models and optimizers that were made before the call. No file is

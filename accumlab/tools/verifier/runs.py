@@ -71,16 +71,16 @@ class Draw:
     """The random numbers that one line has drawn."""
 
     place: str
-    is_lined_up: bool  # they were drawn row by row, from a stream of the line's own
+    is_drawn_by_row: bool  # they were drawn row by row, from a stream of the line's own
     is_active: bool = False  # it drew for this step's training, as opposed to an evaluation
     is_per_sample: bool = True  # False for a coin that is tossed once for a whole batch
     is_for_data: bool = False  # it picks indices outside a model, or runs while a DataLoader fetches
     is_in_forward: bool = False
     is_dealt: bool = False  # each rank drew its own rows
     calls: int = 0  # in this step
-    reach: int = 0  # rows of the stream used so far, by all ranks
-    reach_before: int = 0  # the same when this step began
-    reach_at_forward: int = 0  # the same at the last forward pass: a loop may fetch its next batch early
+    rows_used: int = 0  # rows of the stream used so far, by all ranks
+    rows_used_before: int = 0  # the same when this step began
+    rows_used_at_forward: int = 0  # the same at the last forward pass: a loop may fetch its next batch early
     seeds: set[int] = field(default_factory=set)
 
 

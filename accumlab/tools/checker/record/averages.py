@@ -19,6 +19,8 @@ from accumlab.trace.variables import reachable
 
 SAMPLE = 256  # this many elements of a tensor stand for it, which is enough to see how it moves
 MOST_COPIES = 256  # tensors of a weight's shape to look at; a replay buffer may hold thousands
+ROUNDINGS = 2  # an update rounds once as it multiplies, and once as it adds
+NEAR = 0.5  # a tensor within this share of a weight's norm is likely a copy, as an unrelated one is over 1 away
 
 
 class _Look(NamedTuple):
@@ -70,7 +72,7 @@ class Averages(MidWindowProbe):
                 return
 
     def _note(self, path: str, site: Site) -> None:
-        """Log the average, under the shortest start of its path that some line updates."""
+        """Log the average under the shortest prefix of its name that a line updates: `ema` for `ema.module.weight`."""
         parts = re.sub(r"\[.*?]", "", path).split(".")
         names = [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
         names = [name for name in names if name != "self"] or names
@@ -109,10 +111,10 @@ def _was_averaged_with(weight: Tensor, before: _Look, now: _Look) -> bool:
     move, way = now.values - before.values, weight - before.values
     if torch.equal(now.values, weight) or not way.any() or not (move.any() or now.writes != before.writes):
         return False
-    rounding = 2 * now.epsilon * (now.values.norm() + before.values.norm())
+    rounding = ROUNDINGS * now.epsilon * (now.values.norm() + before.values.norm())
     share = move @ way / (way @ way)
     if move.norm() <= rounding:
-        return bool(way.norm() < weight.norm() / 2)
+        return bool(way.norm() < NEAR * weight.norm())
     return bool(0 < share < 1 and (move - share * way).norm() <= rounding)
 
 

@@ -89,9 +89,9 @@ class BackwardDetails(Probe[Log]):
         if not call.batchnorm and ops & BATCHNORMS:
             sizes = [output_shape(node)[0] for node in run.nodes if normalises_over_a_batch(node)]
             call.batchnorm = {FUNCTIONAL: (1, sizes[-1])} if sizes else {}
-        call.made = next_sequence_number() - self._moment
+        call.nodes_created = next_sequence_number() - self._moment
         call.follows_a_new_epoch, call.ddp_synchronizes = self._follows_a_new_epoch, self._ddp_synchronizes
-        call.is_exact, call.half_sum = self._is_exact, _half_sum(trained)
+        call.is_exact, call.half_precision_sum = self._is_exact, _half_sum(trained)
         call.stale_casts = self._stale_casts or sum(self._is_stale(leaf, number, call) for leaf, number in run.casts)
         self._note_nonfinite(call, run.params)
 
@@ -123,14 +123,14 @@ class BackwardDetails(Probe[Log]):
     def _is_stale(self, leaf: Tensor, cast: int, call: Backward) -> bool:
         """Return whether the cast was made before the weight's last step, and the forward pass after it."""
         param = self.tracker.known(leaf)
-        return bool(param and param.last_step and cast < param.last_step.moment <= call.nodes[0])
+        return bool(param and param.last_step and cast < param.last_step.sequence_number <= call.nodes[0])
 
     def _note_nonfinite(self, call: Backward, params: Sequence[ParamState]) -> None:
         if not any(param.optimizers for param in params):
             return
         spoilt = [param for param in params if param.optimizers and not math.isfinite(param.grad_norm or 0)]
         self._onto_nonfinite = self._onto_nonfinite + 1 if spoilt else 0
-        call.onto_nonfinite = self._onto_nonfinite
+        call.nonfinite_streak = self._onto_nonfinite
         call.after_skip = any(param.refused for param in spoilt)
 
 

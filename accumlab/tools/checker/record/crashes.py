@@ -29,7 +29,7 @@ from accumlab._training import parameters_of
 from accumlab.graph import Snapshot, snapshot
 from accumlab.graph.reading import mark_of
 from accumlab.tools.checker.log import Crash, Log
-from accumlab.tools.report import LEAKS
+from accumlab.tools.report import LESSON_05
 from accumlab.trace import events
 from accumlab.trace.grads import GradTracker
 from accumlab.trace.params import LastStep
@@ -111,7 +111,7 @@ class EarlierCall(NamedTuple):
 
     place: Place
     steps: int  # taken before it
-    moment: int  # the next sequence number then
+    sequence_number: int  # autograd's next one, at that time
     numbers: list[int]  # of its nodes
 
 
@@ -127,7 +127,10 @@ class SharedTensor:
 
     @cached_property
     def _holder(self) -> tuple[str, Node | None]:
-        """The path that holds it or, if that has been assigned again, its successor; and the node that is held."""
+        """The variable that holds this tensor, and its node.
+
+        If the variable was assigned again, it holds a later tensor that the same operation computed from this one.
+        """
         successors = []
         for path, tensor in reachable():
             node = grad_fn(tensor)
@@ -155,7 +158,7 @@ class SharedTensor:
         own = [place for place in origin if place not in self.site] or [origin[0]]
         return f"{what} that {op_of(self.node)} made at {own[0]}" + f" (called from {own[-1]})" * (own[-1] != own[0])
 
-    def cure(self, earlier: EarlierCall | None, has_stepped: bool) -> str:
+    def fix(self, earlier: EarlierCall | None, has_stepped: bool) -> str:
         """Return the fix. `earlier` is the backward call that went through this tensor before, if one did.
 
         `detach()` ends the error every time, and often ends some training with it. So it is advised only where the
@@ -197,7 +200,7 @@ class SharedTensor:
 
     def _was_stepped(self, behind: list[Tensor], earlier: EarlierCall) -> bool:
         params = filter(None, map(self.tracker.known, behind))
-        return any(param.last_step and param.last_step.moment >= earlier.moment for param in params)
+        return any(param.last_step and param.last_step.sequence_number >= earlier.sequence_number for param in params)
 
     def _was_the_loss(self, earlier: EarlierCall) -> bool:
         """Return whether the earlier call began at this tensor, or only scaled it first."""
@@ -285,8 +288,9 @@ class ErrorExplainer(Probe[Log]):
         freeing = by_number[max(map(sequence_number, freed))] if freed else None
         if freeing is None:
             return crash
-        # The link is where newer work meets what was there at that backward or, failing that, what it went through.
-        older = {node for node in run.nodes if sequence_number(node) < freeing.moment}
+        # The shared tensor is on the first edge from a newer node to one that existed at the freeing call.
+        # If there is no such edge, it is on one to a node that the freeing call ran.
+        older = {node for node in run.nodes if sequence_number(node) < freeing.sequence_number}
         found = (self._shared(run, old, freed, site) for old in (older, walked))
         shared = next(filter(None, found), None) or SharedTensor(run.nodes[0], 0, [], site, self.tracker)
         has_stepped = freeing.steps < self.log.steps
@@ -296,8 +300,8 @@ class ErrorExplainer(Probe[Log]):
         )
         if has_stepped:
             crash.explanation += "; an optimizer stepped in between"
-            crash.lesson = LEAKS
-        crash.fix = shared.cure(freeing, has_stepped)
+            crash.lesson = LESSON_05
+        crash.fix = shared.fix(freeing, has_stepped)
         crash.graph = self._picture(run, shared, f"shared with {earlier}, which freed it")
         return crash
 
@@ -333,10 +337,10 @@ class ErrorExplainer(Probe[Log]):
         at = f" at {origin[0]}" if (origin := origin_of(node)) else ""
         subject = f"{_describe(tensor, address)}, which {op_of(node)} saved for backward{at},"
         weight = next((param for param in self.tracker.params if _address(param.tensor()) == address), None)
-        step = weight.last_step if weight and weight.last_step and weight.last_step.moment > made else None
-        moment, method, file, line = self._changes.get(address, (-1, "", *site[0]))
+        step = weight.last_step if weight and weight.last_step and weight.last_step.sequence_number > made else None
+        changed_at, method, file, line = self._changes.get(address, (-1, "", *site[0]))
         op, place = _OPERATORS.get(method, method), Place(file, line)
-        if moment > made:
+        if changed_at > made:
             crash.explanation = f"{subject} was changed by `{op}` at {place} before the backward at {site[0]}"
             crash.site = (place,)
         elif step:
@@ -351,7 +355,7 @@ class ErrorExplainer(Probe[Log]):
         return crash
 
     def _explain_step_in_between(self, crash: Crash, step: LastStep, run: LiveBackward, changed: Node) -> None:
-        old = {node for node in run.nodes if sequence_number(node) < step.moment}
+        old = {node for node in run.nodes if sequence_number(node) < step.sequence_number}
         shared = self._shared(run, old, {changed}, crash.site)
         earlier = self._latest if self._latest and sequence_number(changed) in self._latest.numbers else None
         if shared is None or (earlier and earlier.place != crash.place):  # another loss's step came in between
@@ -359,7 +363,7 @@ class ErrorExplainer(Probe[Log]):
             crash.fix = f"run this loss's forward pass after the step at {place}, so that it uses the new weights"
             return
         crash.explanation += f". This backward reaches it through {shared.describe()}"
-        crash.fix = shared.cure(earlier, has_stepped=True) + ". Then drop retain_graph=True" * bool(earlier)
+        crash.fix = shared.fix(earlier, has_stepped=True) + ". Then drop retain_graph=True" * bool(earlier)
         crash.graph = self._picture(run, shared, "made before the step")
 
 

@@ -35,9 +35,10 @@ from accumlab.trace.probes import LiveBackward, Probe
 from accumlab.trace.variables import reachable
 
 SPACING = 1.3  # each scan is this much later than the last, so a long run pays for only a few dozen
-SUSPECT = 3  # steps' graphs in one variable, from which it is followed. A right loop's variables often hold two
-PROOF = 300  # graphs in one variable, after which counting is a waste of the user's time
+GRAPHS_TO_FOLLOW = 3  # a variable is followed once it holds this many steps' graphs. A right loop's often hold two
+GRAPHS_TO_STOP = 300  # graphs in one variable, after which counting is a waste of the user's time
 
+DIVIDED, REBUILT, ADDED_TO = 1, 2, 3  # what a line does to a variable. The higher, the more surely it fills it
 ADDERS = ("append", "extend", "add", "appendleft", "insert", "update", "update_parameters", "step")
 
 
@@ -66,10 +67,10 @@ class LeakScan(Probe[Log]):
             self.log.holders, self.log.leak_scans, self.log.longest_reach = {}, [], 0
             self._boundaries, self._due = array("q"), 2
         self._counts_backward_calls = not self.log.steps
-        moment = next_sequence_number()
-        if self._boundaries and moment <= self._boundaries[-1]:  # another optimizer, for the same forward pass
+        boundary = next_sequence_number()
+        if self._boundaries and boundary <= self._boundaries[-1]:  # another optimizer, for the same forward pass
             return
-        self._boundaries.append(moment)
+        self._boundaries.append(boundary)
         if len(self._boundaries) >= self._due:
             self._due = math.ceil(self._due * SPACING)
             self._scan(site)
@@ -89,12 +90,12 @@ class LeakScan(Probe[Log]):
         for name, nodes in roots.items():
             held = [node for node in islice(walk(nodes), DEEPEST) if not is_leaf(node)]
             ages = {bisect_right(self._boundaries, sequence_number(node)) for node in held}
-            if len(ages) >= SUSPECT and name not in self.log.holders:
+            if len(ages) >= GRAPHS_TO_FOLLOW and name not in self.log.holders:
                 self.log.holders[name] = Holder(name, *where_filled(name, site))
             if holder := self.log.holders.get(name):
                 only_numbers = _only_numbers_added(held, self._start)
                 holder.scans.append(Holding(step, len(ages), min(ages), len(held), _saved_bytes(held), only_numbers))
-            if len(ages) >= PROOF:
+            if len(ages) >= GRAPHS_TO_STOP:
                 self._due = math.inf
 
 
@@ -152,7 +153,7 @@ def _files_behind(space: dict[str, Any]) -> Iterator[str]:
 
 
 def _stores(tree: ast.AST, word: str) -> Iterator[tuple[ast.stmt | ast.expr, int]]:
-    """Yield the statements that put something into `word`: with 3 if they add to it, 2 if they build it from itself."""
+    """Yield the statements that put something into `word`: each with how surely it fills it."""
 
     def mentions(node: ast.AST) -> bool:
         return any(word in (getattr(part, "id", None), getattr(part, "attr", None)) for part in ast.walk(node))
@@ -160,10 +161,10 @@ def _stores(tree: ast.AST, word: str) -> Iterator[tuple[ast.stmt | ast.expr, int
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             if node.func.attr in ADDERS and mentions(node.func.value):
-                yield node, 3
+                yield node, ADDED_TO
         elif isinstance(node, ast.AugAssign) and mentions(node.target):
-            yield node, 3 if not isinstance(node.op, ast.Div) else 1
+            yield node, DIVIDED if isinstance(node.op, ast.Div) else ADDED_TO
         elif isinstance(node, ast.Assign) and any(map(mentions, node.targets)):
             from_itself = mentions(node.value) or isinstance(node.targets[0], ast.Subscript)
             if from_itself:
-                yield node, 2
+                yield node, REBUILT

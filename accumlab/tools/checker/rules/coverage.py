@@ -34,15 +34,14 @@ def unreadable_steps(log: Log) -> Iterator[NotChecked]:
 
 
 def _why_unreadable(step: Step) -> str:
-    rescales = step.changes_of(Rescale)
     if edits := step.changes_of(Edit):
         return f".grad was written or edited by hand at {edits[0].place}"
     if not step.complete:
         return "their windows have more than a thousand backward calls"
     if not step.calls:
         return "" if step.stale else "no backward call's gradient was in .grad at some of them"
-    if len(step.calls) > 1 and (len(rescales) > 1 or any(t.clock < step.calls[-1].clock for t in rescales)):
-        return f".grad was rescaled at {rescales[0].place}, in the middle of a window or more than once"
+    if len(step.calls) > 1 and step.is_rescaled_unevenly(step.calls[-1]):
+        return f".grad was rescaled at {step.changes_of(Rescale)[0].place}, in the middle of a window or more than once"
     return _why_unclear(step)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from accumlab._text import format_numbers, plural
 from accumlab.tools.checker.findings import Finding, Fix, NotChecked, Section, finding
 from accumlab.tools.checker.log import Log
-from accumlab.tools.checker.rules.windows import HABIT, histories, repeats, stale_steps
+from accumlab.tools.checker.rules.windows import REGULAR_SHARE, histories, repeats, stale_steps
 from accumlab.trace.log import Backward, Edit, OptimizerTally, Step
 
 FEWEST_CLEARS = 3  # fewer calls than this may have been cleared once, as a test before training
@@ -96,9 +96,9 @@ def _is_wasted(call: Backward) -> bool:
 def cleared_inside_window(log: Log) -> Iterator[Finding]:
     """Find `zero_grad()` between the micro-batches of a window."""
     for history in histories(log).values():
-        if gaps := history.cleared_inside:
-            lost, kept = sum(map(len, gaps)), sum(map(len, history.windows.values()))
-            call = gaps[0][0]
+        if cleared := history.cleared_inside:
+            lost, kept = sum(map(len, cleared)), sum(map(len, history.windows.values()))
+            call = cleared[0][0]
             calls_lost = f"{lost} of {lost + kept} backward calls at {call.place}"
             yield _lost(call, f"{calls_lost} were cleared here before a step used them")
 
@@ -119,9 +119,9 @@ def cleared_before_step(log: Log) -> Iterator[Finding]:
     for calls in (calls for calls in log.by_site(Backward) if all(map(_is_wasted, calls))):
         steps = [step for step in log.events(Step) if step.leaves.intersection(calls[0].leaves)]
         clocks = [step.clock for step in steps]
-        gaps = {bisect(clocks, call.clock) for call in calls if call.cleared_at}
+        cleared = {bisect(clocks, call.clock) for call in calls if call.cleared_at}
         others_are_stepped = bool(steps) and all(step.groups and not step.changes_of(Edit) for step in steps)
-        if others_are_stepped and len(gaps) >= max(FEWEST_CLEARS, HABIT * len(steps)):
+        if others_are_stepped and len(cleared) >= max(FEWEST_CLEARS, REGULAR_SHARE * len(steps)):
             message = f"all {len(calls)} backward calls at {calls[0].place} were cleared here; no step used one"
             yield _lost(calls[0], message)
 
@@ -183,11 +183,12 @@ def leftover_grad(log: Log) -> Iterator[Finding]:
     for site, history in histories(log).items():
         if history.usual < 2 or history.cleared_inside:
             continue
-        tails = [calls for calls in history.gaps.values() if len(calls) < history.usual and not calls[-1].read]
+        tails = [calls for calls in history.cleared.values() if len(calls) < history.usual and not calls[-1].read]
         if at_the_end := [call for call in waiting if call.site == site and not call.cleared_at]:
             tails.append(at_the_end)
         first = next(iter(history.windows.values()))
-        # A count that is off by some micro-batches leaves as many over as the first window lacks, and is named there.
+        # If the left-over calls and the first window make one full window, the loop's counter is offset.
+        # `uneven_lengths` reports that.
         if tails := [calls for calls in tails if len(calls) + len(first) != history.usual]:
             call = tails[0][0]
             fate = f"cleared at {call.cleared_at}" if call.cleared_at else "left in .grad at the end"

@@ -109,12 +109,12 @@ def nonfinite_grad(log: Log) -> Iterator[Finding | NotChecked]:
     """Find a NaN or an infinity that stays in `.grad` from one window to the next."""
     steps = list(log.events(Step))
     longest = max((len(step.calls) for step in steps), default=UNSTEPPED if log.finished else log.backward_calls)
-    spoilt = [call for call in log.events(Backward) if call.onto_nonfinite]
-    call = next((call for call in spoilt if call.after_skip or call.onto_nonfinite > longest), None)
+    spoilt = [call for call in log.events(Backward) if call.nonfinite_streak]
+    call = next((call for call in spoilt if call.after_skip or call.nonfinite_streak > longest), None)
     if call:
-        most = max(call.onto_nonfinite for call in spoilt)
+        most = max(call.nonfinite_streak for call in spoilt)
         message = (
-            f"a NaN or an infinity from backward call {call.number - call.onto_nonfinite} stayed in .grad beyond its "
+            f"a NaN or an infinity from backward call {call.number - call.nonfinite_streak} stayed in .grad beyond its "
             f"window, and spoilt the next {plural(most, 'call')}"
         )
         fix = "call zero_grad at the end of every window, also when its step is skipped"
@@ -142,7 +142,11 @@ def low_precision_sum(log: Log) -> Iterator[Finding]:
     if any(step.stale for step in log.events(Step)):
         return
     # Gradient also piles up in a target network, where no step uses it and nobody reads it.
-    sums = [(call, *call.half_sum) for call in log.events(Backward) if call.half_sum and (call.stepped_by or call.read)]
+    sums = [
+        (call, *call.half_precision_sum)
+        for call in log.events(Backward)
+        if call.half_precision_sum and (call.stepped_by or call.read)
+    ]
     if long := [(call, dtype, length) for call, dtype, length in sums if length >= LONG_SUM[dtype]]:
         call, dtype, length = max(long, key=lambda found: found[2])
         message = f"{length} micro-batches were added up in a {dtype} .grad, which rounds part of each later one away"

@@ -33,7 +33,7 @@ class WeightSum(Enum):
 
 
 @dataclass(frozen=True)
-class Balance:
+class SeriesScaling:
     """How one series of losses was scaled in one window."""
 
     window: Window
@@ -60,7 +60,7 @@ def misscaled_loss(log: Log) -> Iterator[Finding | NotChecked]:
         if all(map(_all_terms_add_up, own)):
             continue
         outcomes = [_judge(window) for window in own]
-        faults = [outcome for outcome in outcomes if isinstance(outcome, Balance)]
+        faults = [outcome for outcome in outcomes if isinstance(outcome, SeriesScaling)]
         yield from (outcome for outcome in outcomes if isinstance(outcome, NotChecked))
         evidence = _evidence(faults, own, usual)
         if evidence and evidence[0].window.step.clock not in reported:
@@ -111,7 +111,7 @@ def _not_checked(window: Window, why: str) -> NotChecked:
     return NotChecked(f"the scaling of the loss at {window.loss_place}", why, ("misscaled-loss",))
 
 
-def _judge(window: Window) -> Balance | NotChecked | None:
+def _judge(window: Window) -> SeriesScaling | NotChecked | None:
     """Return the series that is scaled wrongly, or why that can't be told, or None if all are scaled right."""
     if not all(call.terms for call in window.calls):
         return _not_checked(window, "backward began from a gradient, or from a loss that couldn't be read")
@@ -121,7 +121,7 @@ def _judge(window: Window) -> Balance | NotChecked | None:
         return None
     if window.length == 1 and window.ranks > 1:  # nothing is accumulated on a rank, so any other constant is a choice
         return next((balance for balance in balances if balance.scale is WeightSum.RANKS), None)
-    if obstacle := _obstacle(window):
+    if obstacle := _why_not_judged(window):
         return _not_checked(window, obstacle)
     worst = _worst(not_right, some_are_right=len(not_right) < len(balances))
     return worst or _not_checked(window, _why_unclear(not_right[0].series[0]))
@@ -133,7 +133,7 @@ def _all_terms_add_up(window: Window) -> bool:
     return _are_means(window.terms) and all(call.terms for call in window.calls) and close(total, 1)
 
 
-def _obstacle(window: Window) -> str:
+def _why_not_judged(window: Window) -> str:
     """Return why the window's weights say nothing about its step, or an empty string."""
     if window.step.optimizer is None:
         return "its window was stepped by hand, and that update may do the dividing"
@@ -149,7 +149,7 @@ def _obstacle(window: Window) -> str:
     return ""
 
 
-def _worst(not_right: list[Balance], some_are_right: bool) -> Balance | None:
+def _worst(not_right: list[SeriesScaling], some_are_right: bool) -> SeriesScaling | None:
     """Return the heaviest series that is surely scaled wrongly, if there is one."""
     window = not_right[0].window
     # A term that only one micro-batch has, such as a penalty added once, needs no dividing.
@@ -164,17 +164,17 @@ def _worst(not_right: list[Balance], some_are_right: bool) -> Balance | None:
     return replace(worst, is_one_of_several=some_are_right)
 
 
-def _shares_a_divisor(balance: Balance, unknown: list[Balance]) -> bool:
-    """Return whether another term is divided by this one's counts, and those are no counts of its own.
+def _shares_a_divisor(balance: SeriesScaling, unknown: list[SeriesScaling]) -> bool:
+    """Return whether this term's counts equal the unexplained divisors of another term.
 
-    They may then be this one's only by chance. Boxes have 4 numbers each, and a window may have 4 micro-batches.
+    The match may then be a coincidence: 4 * n is the size of n boxes, and also n times a window of 4.
     """
     counts = [term.count for term in balance.series]
     return any(counts == [term.divisor and round(term.divisor, 3) for term in other.series] for other in unknown)
 
 
 def _may_be_folded(window: Window) -> bool:
-    """Return whether there are several terms, each times a small constant that may have the division in it."""
+    """Return whether the division by the window's length may be hidden in the coefficients of several terms."""
     has_division = any(factor.is_division for term in window.terms for factor in term.factors)
     weights = [term.weight for term in window.terms]
     are_small = max(weights) < 1 and sum(weights) / window.ranks < (1 - WEIGHT_TOLERANCE) * window.length
@@ -189,7 +189,7 @@ def _why_unclear(term: Term) -> str:
     return "its weights don't add up to 1 over the window, which may be a missing division or a coefficient's doing"
 
 
-def _evidence(faults: list[Balance], own: list[Window], usual: int) -> list[Balance]:
+def _evidence(faults: list[SeriesScaling], own: list[Window], usual: int) -> list[SeriesScaling]:
     """Return the faults that are evidence: all of them, if at least half of the split windows have one.
 
     Otherwise a fault counts only in a window of an unusual length that was weighted like the usual ones.
@@ -200,7 +200,7 @@ def _evidence(faults: list[Balance], own: list[Window], usual: int) -> list[Bala
     return [fault for fault in faults if fault.window.length != usual and fault.series[0].weight in typical]
 
 
-def _finding(fault: Balance, how_often: str, usual: int) -> Finding:
+def _finding(fault: SeriesScaling, how_often: str, usual: int) -> Finding:
     window, constant = fault.window, _coefficient(fault)
     weights = [weight / constant for weight in fault.weights]
     apart = "" if close(constant, 1) else f" (apart from a factor of {constant:.3g} in the loss)"
@@ -220,7 +220,7 @@ def _finding(fault: Balance, how_often: str, usual: int) -> Finding:
     return finding("misscaled-loss", window.loss_place, message, fix, window.step.clock, section)
 
 
-def _coefficient(fault: Balance) -> float:
+def _coefficient(fault: SeriesScaling) -> float:
     """Return the part of the weights that is the same multiplication in every micro-batch, and so the loss's own."""
     if fault.is_one_of_several:
         return 1.0
@@ -230,7 +230,7 @@ def _coefficient(fault: Balance) -> float:
     return products.pop() if len(products) == 1 and fault.scale is WeightSum.WRONG else 1.0
 
 
-def _fix(fault: Balance, usual: int) -> tuple[str, Section | None]:
+def _fix(fault: SeriesScaling, usual: int) -> tuple[str, Section | None]:
     window, first, scale = fault.window, fault.series[0], fault.scale
     framework, length = window.calls[0].framework, window.length
     if scale is WeightSum.RANKS:
@@ -253,7 +253,7 @@ def _fix(fault: Balance, usual: int) -> tuple[str, Section | None]:
     return _fix_for_equal_weights(fault), section
 
 
-def _fix_for_equal_weights(fault: Balance) -> str:
+def _fix_for_equal_weights(fault: SeriesScaling) -> str:
     framework, length = fault.window.calls[0].framework, fault.window.length
     factors = [factor for factor in fault.series[0].factors if factor.value != 1]
     if divisions := [factor for factor in factors if factor.is_division]:
@@ -266,17 +266,19 @@ def _fix_for_equal_weights(fault: Balance) -> str:
     return f"{divide}. If the factor {coefficient:.4g} was meant to do that, and is not the loss's own, take it out"
 
 
-def _balance(series: Series, window: Window) -> Balance:
+def _balance(series: Series, window: Window) -> SeriesScaling:
     """Judge one series. If the size of a sum can be read in several ways, the reading that fits best counts."""
     chains = [(*(window.rescaling or ()), *term.factors) for term in series]
     if all(term.kind is Reduction.SUM for term in series) and not any(chains) and window.ranks == 1:
-        return Balance(window, series, WeightSum.RIGHT, [])  # plain sums add up to the big batch's sum
+        return SeriesScaling(window, series, WeightSum.RIGHT, [])  # plain sums add up to the big batch's sum
     found = []
     for counts in _readings(series):
         shares = [count / window.ranks for count in counts]
         weights = [term.weight * _product(window.rescaling) * share for term, share in zip(series, shares, strict=True)]
-        found.append(Balance(window, series, _scale(series, chains, shares, weights, window), weights))
-    return min(found, key=lambda balance: balance.scale.value, default=Balance(window, series, WeightSum.UNKNOWN, []))
+        found.append(SeriesScaling(window, series, _scale(series, chains, shares, weights, window), weights))
+    return min(
+        found, key=lambda balance: balance.scale.value, default=SeriesScaling(window, series, WeightSum.UNKNOWN, [])
+    )
 
 
 def _readings(series: Series) -> Iterator[Sequence[float]]:
@@ -307,7 +309,7 @@ def _scale(series: Series, chains: list[Chain], shares: list[float], weights: li
     for start, stop in combinations(range(len(chains[0]) + 1), 2):
         total = sum(_product(chain[start:stop]) * share for chain, share in zip(chains, shares, strict=True))
         if length := length_for(total):
-            return _with_the_rest(chains[0][start:stop], chains[0][:start] + chains[0][stop:], length, window)
+            return _judge_remaining_factors(chains[0][start:stop], chains[0][:start] + chains[0][stop:], length, window)
     return WeightSum.WRONG if _are_means(series) and _is_regular(series) else WeightSum.UNKNOWN
 
 
@@ -319,7 +321,7 @@ def _product(chain: Chain | None) -> float:
     return math.prod(factor.value for factor in chain or ())
 
 
-def _with_the_rest(balancing: Chain, rest: Chain, length: float, window: Window) -> WeightSum:
+def _judge_remaining_factors(balancing: Chain, rest: Chain, length: float, window: Window) -> WeightSum:
     """Judge the factors that are left over, once those in `balancing` have made the weights add up to 1."""
     divides_again = length > 1 and any(factor.is_division and close(factor.value * length, 1) for factor in rest)
     # With two micro-batches, `(a + b) / 2 * 0.5` is a likelier reading.

@@ -11,6 +11,7 @@ from accumlab.tools.checker.log import Log
 from accumlab.tools.checker.rules.windows import EXACTLY, Series, Window, close, windows_by_site
 
 EVEN = 0.002  # items count alike within this share, which allows for a small number added to a denominator
+SAME_WEIGHT = 10 * EXACTLY  # a weight is a product of several constants, and each of them is rounded
 EXAMPLES = 8  # the message quotes the worst of this many uneven steps, and this many of its counts
 
 SAMPLED_WINDOWS = 100  # the usual length is asked for at every window, so it is taken from the first ones only
@@ -68,7 +69,7 @@ def _judge_series(series: Series, window: Window) -> Uneven | NotChecked | None:
 
 def _finding(uneven: Uneven, how_often: str) -> Finding:
     window, weights = uneven.window, uneven.weights
-    are_equal = close(min(weights), max(weights), 10 * EXACTLY)
+    are_equal = close(min(weights), max(weights), SAME_WEIGHT)
     given = "the same weight" if are_equal else f"weights {format_numbers(weights)}"
     counts = ", ".join(f"{count:.6g}" for count in uneven.counts[:EXAMPLES]) + ", …" * (len(uneven.counts) > EXAMPLES)
     where = f" on {window.ranks} ranks" if window.ranks > 1 else ""

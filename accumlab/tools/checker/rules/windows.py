@@ -14,7 +14,8 @@ from accumlab.tools.checker.log import Log, RankStep
 from accumlab.trace.log import Backward, Edit, Excuse, Rescale, Step, grouped
 from accumlab.trace.places import Place, Site
 
-HABIT = 0.75  # the share of steps from which clearing is the loop's habit. Below it, the loop may be choosing to skip
+# Clearing before at least this share of the steps is part of the loop. Below it, the loop may skip batches on purpose.
+REGULAR_SHARE = 0.75
 NO_STEP = 0  # in place of a step's clock
 
 WEIGHT_TOLERANCE = 0.01  # weights add up to 1 within this share, which allows for constants rounded to half precision
@@ -31,7 +32,7 @@ class History:
     """What became of the backward calls at one place in the code."""
 
     windows: dict[int, list[Backward]] = field(default_factory=dict)  # stepped calls, by the clock of their step
-    gaps: dict[int, list[Backward]] = field(default_factory=dict)  # cleared calls, by the clock of the next step
+    cleared: dict[int, list[Backward]] = field(default_factory=dict)  # cleared calls, by the clock of the next step
 
     @property
     def usual(self) -> int:
@@ -40,22 +41,24 @@ class History:
 
     @property
     def cleared_inside(self) -> list[list[Backward]]:
-        """The calls that were cleared from the next step's window. Whole windows and epochs' tails don't count."""
-        gaps = {clock: calls for clock, calls in self.gaps.items() if clock != NO_STEP}
-        if self._is_a_habit(list(gaps.values())):
-            return list(gaps.values())
-        usual = self.usual if gaps else 0
-        completes_a_window = [calls for clock, calls in gaps.items() if len(calls) + len(self.windows[clock]) == usual]
+        """The calls that were cleared in the middle of a window, without skipped windows and epochs' left-overs."""
+        cleared = {clock: calls for clock, calls in self.cleared.items() if clock != NO_STEP}
+        if self._is_regular(list(cleared.values())):
+            return list(cleared.values())
+        usual = self.usual if cleared else 0
+        completes_a_window = [
+            calls for clock, calls in cleared.items() if len(calls) + len(self.windows[clock]) == usual
+        ]
         return [calls for calls in completes_a_window if not calls[-1].read]
 
-    def _is_a_habit(self, gaps: list[list[Backward]]) -> bool:
-        if len(gaps) < max(2, HABIT * len(self.windows)):
+    def _is_regular(self, cleared: list[list[Backward]]) -> bool:
+        if len(cleared) < max(2, REGULAR_SHARE * len(self.windows)):
             return False
-        sizes = [len(calls) for calls in gaps]
-        is_regular = sizes.count(mode(sizes)) >= HABIT * len(sizes)
+        sizes = [len(calls) for calls in cleared]
+        is_regular = sizes.count(mode(sizes)) >= REGULAR_SHARE * len(sizes)
         if self.usual > 1:
             return is_regular and not self._adds_up()
-        return is_regular or not any(call.read for calls in gaps for call in calls)
+        return is_regular or not any(call.read for calls in cleared for call in calls)
 
     def _adds_up(self) -> bool:
         """Return whether the stepped calls have all the weight, so that the others were meant to be cleared."""
@@ -80,7 +83,7 @@ def histories(log: Log) -> dict[Site, History]:
             place = bisect(own, call.clock)
             following = own[place] if place < len(own) else NO_STEP
             if following not in edited:  # else it may have been put back
-                found[call.site].gaps.setdefault(following, []).append(call)
+                found[call.site].cleared.setdefault(following, []).append(call)
     return dict(found)
 
 
@@ -120,10 +123,9 @@ class Window:
     @cached_property
     def rescaling(self) -> tuple[Factor, ...] | None:
         """What `.grad` was multiplied by after the window. None if more than that was done to it."""
-        rescales = self.step.changes_of(Rescale)
-        if self.step.changes_of(Edit) or len(rescales) > 1 or any(t.clock < self.calls[-1].clock for t in rescales):
+        if self.step.changes_of(Edit) or self.step.is_rescaled_unevenly(self.calls[-1]):
             return None
-        return tuple(Factor(rescale.factor, True) for rescale in rescales)
+        return tuple(Factor(rescale.factor, True) for rescale in self.step.changes_of(Rescale))
 
 
 def close(a: float, b: float, tolerance: float = WEIGHT_TOLERANCE) -> bool:

@@ -1,4 +1,4 @@
-"""The streams' basis: the global generators, random numbers made from a row's index, and each rank's rows."""
+"""Seed the global generators, make random numbers from a row's index, and divide rows among the ranks."""
 
 import functools
 import os

@@ -118,7 +118,7 @@ class Streams:
             self.training_begins()
             self._awaits_backward = True
             for draw in self._draws.values():
-                draw.reach_at_forward = draw.reach
+                draw.rows_used_at_forward = draw.rows_used
 
     def training_begins(self) -> None:
         """Call this at each pass that trains. What was drawn before a window's first pass shows in its inputs."""
@@ -132,7 +132,7 @@ class Streams:
         self._dropped_without_graph |= in_backward() or not torch.is_grad_enabled()
 
     def forward_ends(self) -> None:
-        if in_backward():  # a checkpoint recomputes a part of a pass, whose start its bookmark has
+        if in_backward():  # a checkpoint is recomputing part of a pass, and has restored the counts itself
             return
         for source in self.sources.values():
             source.turns.clear()
@@ -161,7 +161,7 @@ class Streams:
         for key, draw in self._draws.items():
             if draw.is_active or key not in step.draws:
                 step.draws[key] = copy.deepcopy(draw)
-            draw.is_active, draw.calls, draw.seeds, draw.reach_before = False, 0, set(), draw.reach
+            draw.is_active, draw.calls, draw.seeds, draw.rows_used_before = False, 0, set(), draw.rows_used
         step.dealing = self._dealing if self.dealer.by_sampler == "not dealt" else self.dealer.by_sampler
         step.random_states = checksums()
         step.moved |= {name for name, state in self._checksums.items() if step.random_states[name] != state}
@@ -190,8 +190,8 @@ class Streams:
             numbers, reach = own_rows(dealing, used, source.used[stream] - used)
             self._dealing = self._dealing if dealing == "not dealt" else dealing
         self.changes.add("changed calls such as torch.randn, so that a sample gets the same numbers in both runs")
-        draw = self._note(f"{source.name} {stream}", caller, is_lined_up=True)
-        draw.reach, draw.is_per_sample, draw.is_dealt = reach, stream.use != "coin", dealing != "not dealt"
+        draw = self._note(f"{source.name} {stream}", caller, is_drawn_by_row=True)
+        draw.rows_used, draw.is_per_sample, draw.is_dealt = reach, stream.use != "coin", dealing != "not dealt"
         draw.is_in_forward = self._layer() is not None
         draw.is_for_data = not draw.is_in_forward and (distribution in PICKS or _is_loading(caller))
         draw.seeds.add(source.seed)
@@ -200,7 +200,7 @@ class Streams:
     def left_alone(self) -> None:
         """Note a call that can't be drawn row by row, so that a report can name its line."""
         if caller := _caller():
-            self._note(f"{caller.f_code.co_filename} {caller.f_lineno}", caller, is_lined_up=False)
+            self._note(f"{caller.f_code.co_filename} {caller.f_lineno}", caller, is_drawn_by_row=False)
 
     def _stream(self, source: RandomSource, caller: FrameType, distribution: str, is_scalar: bool) -> Stream:
         """Return the stream of the calling line.
@@ -235,9 +235,9 @@ class Streams:
             known.append(path)
         return known.index(path)
 
-    def _note(self, key: str, caller: FrameType, is_lined_up: bool) -> Draw:
+    def _note(self, key: str, caller: FrameType, is_drawn_by_row: bool) -> Draw:
         if key not in self._draws:
-            self._draws[key] = Draw(str(Place(caller.f_code.co_filename, caller.f_lineno)), is_lined_up)
+            self._draws[key] = Draw(str(Place(caller.f_code.co_filename, caller.f_lineno)), is_drawn_by_row)
         draw = self._draws[key]
         draw.is_active |= torch.is_grad_enabled() or self._awaits_backward or in_backward()
         draw.calls += 1

@@ -11,12 +11,14 @@ from accumlab._text import listed
 from accumlab.tools.verifier.distance import Distance, Pair, Tolerance, Which, both_sides, distance_of, modules_of, norm
 
 TOLERANCES_ALONE = 10  # one parameter's error must be this many tolerances, as it has fewer numbers to average over
-ROUNDINGS_APART = 10  # two roundings of one gradient can be this many times further apart than another two
-OF_ITS_LAYER = 0.01  # the least that a parameter's gradient is measured against, number for number
-OF_ITS_MODEL = 0.001  # the same, where the whole layer's gradient is zero in the reference
+ROUNDINGS_APART = 10  # a gap must be this many times the measured rounding error to be real, as that error varies
+LAYER_FLOOR = 0.01  # a parameter's error is measured against at least this share of its layer's mean gradient
+MODEL_FLOOR = 0.001  # and against this share of the model's, if the layer's gradient is zero in the reference
 # A gradient that is only rounding is within this many epsilons of zero, and two of them are at least at this angle.
 NOISE_EPSILONS, NOISE_ANGLE = 100, 0.1
 ONE_LENGTH = 10  # gradients whose lengths are within this many tolerances at every step were clipped to one limit
+SIMILAR_NORM = 1.5  # a ratio of norms below this would say little, so a report gives the error instead
+FOUR_DECIMALS_BELOW = 1.01  # two decimals would print such a factor as 1.00
 ANGLE_OF_A_FACTOR = 0.02  # a report calls a change of length a plain factor if the angle is under this share of it
 Extent = Literal["a part", "the whole", "every parameter"]  # the last if all are off by one factor
 
@@ -67,7 +69,7 @@ def _scales(pairs: Sequence[Pair], tolerance: Tolerance, which: Which) -> list[f
     def floor(pair: Pair) -> float:
         in_its_model = usual.get((pair.reference.model, None), 0.0)
         in_its_layer = usual.get((pair.reference.model, pair.module), 0.0)
-        each = in_its_model if tolerance.is_half else OF_ITS_LAYER * in_its_layer or OF_ITS_MODEL * in_its_model
+        each = in_its_model if tolerance.is_half else LAYER_FLOOR * in_its_layer or MODEL_FLOOR * in_its_model
         return each * math.sqrt(math.prod(pair.reference.shape))
 
     return [max(norm(getattr(pair.reference, which)), floor(pair)) for pair in pairs]
@@ -125,9 +127,9 @@ def _size(distance: Distance, tolerance: Tolerance) -> str:
     if ratio in (0, math.inf):
         return "zero in one run only"
     factor = max(ratio, 1 / ratio)
-    size = f"{factor:.{2 if factor > 1.01 else 4}f}× too {'large' if ratio > 1 else 'small'}"
+    size = f"{factor:.{2 if factor > FOUR_DECIMALS_BELOW else 4}f}× too {'large' if ratio > 1 else 'small'}"
     if _is_a_factor(distance, tolerance):
         return size
-    if 2 / 3 < ratio < 3 / 2:  # the lengths are alike, so their ratio would say little
+    if factor < SIMILAR_NORM:
         size = f"off by {100 * distance.error:.3g}% of its norm"
     return f"{size}, at an angle of {math.degrees(math.acos(max(-1.0, min(1.0, distance.cosine)))):.3g}°"

@@ -211,7 +211,7 @@ def unequal_draws(reference: Sequence[RunStep], candidate: Sequence[RunStep], sa
 
 
 def _active(step: RunStep, lined_up: bool) -> dict[str, Draw]:
-    return {key: draw for key, draw in step.draws.items() if draw.is_active and draw.is_lined_up == lined_up}
+    return {key: draw for key, draw in step.draws.items() if draw.is_active and draw.is_drawn_by_row == lined_up}
 
 
 def _calls(draws: Iterable[Draw]) -> int:
@@ -225,16 +225,16 @@ def _line_up(theirs: Sequence[Draw], ours: Sequence[Draw], samples: Samples, fin
         return seeds[0] == seeds[1]
     one, other = theirs[0], ours[0]
     is_before_the_split = one.calls == other.calls == 1 and not one.is_dealt and not other.is_dealt
-    if one.reach == other.reach and (is_before_the_split or not one.is_per_sample):
+    if one.rows_used == other.rows_used and (is_before_the_split or not one.is_per_sample):
         return True
     if not _meets_samples_in_order(one, samples):
         return False
-    if one.reach != other.reach:
+    if one.rows_used != other.rows_used:
         # A loop that fetches ahead takes more rows with larger batches. One draw a micro-batch would take fewer.
-        is_ahead_of_forward = one.reach_at_forward == other.reach_at_forward > 0
-        return is_ahead_of_forward or (one.is_for_data and (one.reach - other.reach) * finer > 0)
-    # Of several rows a sample, as after `x.repeat(3, 1)`, nothing tells which is whose, unless the calls are the same.
-    has_a_row_each = samples.counts is not None and one.reach - one.reach_before <= samples.counts[0]
+        is_ahead_of_forward = one.rows_used_at_forward == other.rows_used_at_forward > 0
+        return is_ahead_of_forward or (one.is_for_data and (one.rows_used - other.rows_used) * finer > 0)
+    # If a sample draws several rows, as after `x.repeat(3, 1)`, they match only if both runs make the same calls.
+    has_a_row_each = samples.counts is not None and one.rows_used - one.rows_used_before <= samples.counts[0]
     calls = [_calls(side if side[0].is_dealt else side[:1]) for side in (theirs, ours)]
     return has_a_row_each or calls[0] == calls[1]
 

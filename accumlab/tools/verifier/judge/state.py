@@ -6,17 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from accumlab._text import listed, told_apart
-from accumlab.tools.report import BATCHNORM, ORDER, SEVERAL_GPUS
+from accumlab.tools.report import LESSON_06, LESSON_07, LESSON_08
 from accumlab.tools.verifier.distance import Distance, Pair, Tolerance, Which, are_equal, distance_of, modules_of, norm
 from accumlab.tools.verifier.judge.gradients import measure
 from accumlab.tools.verifier.judge.outcome import Difference, What, measured
 from accumlab.tools.verifier.runs import Parameter, RunStep, Sketch, UntrainedTensor
 
-OF_A_MOVE = 1e-3  # equal gradients give equal updates, but for the rounding of another optimizer kernel
+UPDATE_TOLERANCE = 1e-3  # weights may differ by this share of their movement, as optimizer kernels round differently
 SETTING_IN_FLOAT32, SETTING_IN_FLOAT64 = 1e-7, 1e-10  # how far rounding moves a learning rate or the like
 SAME_NORM = 0.01  # a clip's limit is rescaled by measured norms, and is no more exact than they are
-OF_A_BUFFER = 0.01  # of the tolerance, for each number: the running mean of centred values is all rounding
-LESSONS: dict[What, str] = {"buffers": BATCHNORM, "weights": ORDER}
+BUFFER_SLACK = 0.01  # each element may differ by this share of the tolerance, as a mean near 0 is mostly rounding
+LESSONS: dict[What, str] = {"buffers": LESSON_06, "weights": LESSON_07}
 
 
 def compare_settings(step: int, pairs: Sequence[Pair]) -> Difference | None:
@@ -28,10 +28,10 @@ def compare_settings(step: int, pairs: Sequence[Pair]) -> Difference | None:
         theirs, ours, modules = wrong[0].reference.settings[name], wrong[0].candidate.settings[name], modules_of(wrong)
         values = "is {}, against {} in the reference".format(*told_apart(ours, theirs))
         if name != "lr":
-            return Difference("weights", step, f"the optimizer's `{name}` {values}", "", ORDER, modules)
+            return Difference("weights", step, f"the optimizer's `{name}` {values}", "", LESSON_07, modules)
         where = "" if len(wrong) == len(pairs) else f" for {listed(modules)}"
         message = f"the learning rate{where} {values}"
-        return Difference("lr", step, message, "", ORDER, modules, ratio=ours / theirs if theirs else math.inf)
+        return Difference("lr", step, message, "", LESSON_07, modules, ratio=ours / theirs if theirs else math.inf)
     return None
 
 
@@ -59,7 +59,7 @@ class Weights:
     """Compares the weights. It remembers how far each has moved, because rounding adds up over the steps."""
 
     def __init__(self, tolerance: Tolerance) -> None:
-        self._share = max(OF_A_MOVE, tolerance.same) if tolerance.is_given else OF_A_MOVE
+        self._share = max(UPDATE_TOLERANCE, tolerance.same) if tolerance.is_given else UPDATE_TOLERANCE
         self._moved_so_far: dict[str, float] = {}
 
     def before(self, step: int, pairs: Sequence[Pair]) -> Difference | None:
@@ -87,7 +87,7 @@ class Weights:
         if not wrong:
             return None
         message = f"the weights of {listed(modules_of(wrong))} differ {when} the step"
-        difference = Difference("weights", step, message, meaning, ORDER, modules_of(wrong))
+        difference = Difference("weights", step, message, meaning, LESSON_07, modules_of(wrong))
         return measured(difference, distance_of(wrong, when))
 
 
@@ -95,11 +95,12 @@ def compare_clips(step: int, pairs: Sequence[Pair], tolerance: Tolerance) -> Dif
     """Compare the clipped gradients, and then the clips, which count even if these gradients are too small for them."""
     if (clipped := measure(pairs, tolerance, {}, "applied")).distance.error > tolerance.different:
         message = "the gradients agree before clipping, and differ after it"
-        return measured(Difference("gradient", step, message, "", ORDER, modules_of(clipped.wrong)), clipped.distance)
+        difference = Difference("gradient", step, message, "", LESSON_07, modules_of(clipped.wrong))
+        return measured(difference, clipped.distance)
     if wrong := [pair for pair in clipped_differently(pairs) if not _may_be_clipped_by_hand(pair)]:
         theirs, ours = (_clip_in_words(side.clip) for side in (wrong[0].reference, wrong[0].candidate))
         message = f"the candidate {ours}, and the reference {theirs}"
-        return Difference("gradient", step, message, "", ORDER, modules_of(wrong))
+        return Difference("gradient", step, message, "", LESSON_07, modules_of(wrong))
     return None
 
 
@@ -123,7 +124,10 @@ def _clip_in_words(clip: tuple[str, float] | None) -> str:
 
 
 def divides_in_its_step(pairs: Sequence[Pair], tolerance: Tolerance) -> str:
-    """Return the name of an optimizer that was given a multiple of the gradient, and kept the same state of it."""
+    """Return the name of a custom optimizer that seems to divide inside `step`, or else "".
+
+    The runs' gradients then differ by a factor, while their optimizers' states agree.
+    """
     name = next(filter(None, (pair.candidate.own_optimizer or pair.reference.own_optimizer for pair in pairs)), "")
     states = [(pair.reference.state, pair.candidate.state) for pair in pairs]
     are_alike = all(len(theirs) == len(ours) and np.allclose(theirs, ours, SAME_NORM, 0) for theirs, ours in states)
@@ -133,13 +137,13 @@ def divides_in_its_step(pairs: Sequence[Pair], tolerance: Tolerance) -> str:
 def compare_ranks(step: int, who: str, pairs: Sequence[Pair], tolerance: Tolerance) -> Difference | None:
     """Compare two ranks of one run. Rank 0 is the reference in `pairs`."""
     if apart := [pair for pair in pairs if not are_equal(pair.reference.before, pair.candidate.before)]:
-        return Difference("ranks", step, f"{who} hold different weights", "", SEVERAL_GPUS, modules_of(apart))
+        return Difference("ranks", step, f"{who} hold different weights", "", LESSON_08, modules_of(apart))
     measurement = measure(pairs, tolerance, {}, "applied")
     if not measurement.differs or all(are_equal(pair.reference.applied, pair.candidate.applied) for pair in pairs):
         return None
     message = f"{who} step with different gradients"
     meaning = "The gradients are not averaged over the ranks before the step, so the copies of the model drift apart."
-    difference = Difference("ranks", step, message, meaning, SEVERAL_GPUS, modules_of(measurement.wrong))
+    difference = Difference("ranks", step, message, meaning, LESSON_08, modules_of(measurement.wrong))
     return measured(difference, measurement.distance)
 
 
@@ -216,7 +220,7 @@ def _moved_apart(theirs: UntrainedTensor, ours: UntrainedTensor, tolerance: Tole
         move = theirs.now - theirs.first if theirs.first.shape == theirs.now.shape else theirs.now
     allowance = tolerance.different * norm(move) + _rounding(theirs, ours, theirs.now)
     if theirs.what == "buffers":
-        allowance += OF_A_BUFFER * tolerance.same * math.sqrt(math.prod(theirs.shape))
+        allowance += BUFFER_SLACK * tolerance.same * math.sqrt(math.prod(theirs.shape))
     return not are_equal(theirs.now, ours.now, allowance)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from accumlab._rounding import ERRORS
 from accumlab._text import format_numbers, listed, plural, told_apart
-from accumlab.tools.report import BATCHNORM, CLEARING, COUPLED, ORDER, SCALING, SEVERAL_GPUS
+from accumlab.tools.report import LESSON_02, LESSON_03, LESSON_06, LESSON_07, LESSON_08, LESSON_09
 from accumlab.tools.verifier.distance import Pair, are_equal, both_sides, modules_of, pair_up
 from accumlab.tools.verifier.judge import gradients, state
 from accumlab.tools.verifier.judge.outcome import Compared, Difference, Judgement, measured
@@ -20,12 +20,12 @@ NEAR_A_FACTOR = 0.01  # a ratio this close to a factor that a known mistake give
 Cause = tuple[str, str]  # a sentence, which may be empty, and a lesson
 # By the kind of the checker's finding.
 CAUSES = {
-    "lost-grad": ("Part of the window's gradient is cleared before the step.", CLEARING),
-    "stale-grad": ("An earlier window's gradient is still in `.grad`.", CLEARING),
-    "misplaced-clip": ("The gradient is clipped before the window is complete.", ORDER),
-    "low-precision-sum": ("The window is summed in 16 bits, which rounds its later parts away.", ORDER),
-    "coupled-split": ("The loss compares samples with each other, and sees only a micro-batch.", COUPLED),
-    "uneven-weighting": ("Micro-batches with different counts are not weighted by those counts.", SCALING),
+    "lost-grad": ("Part of the window's gradient is cleared before the step.", LESSON_02),
+    "stale-grad": ("An earlier window's gradient is still in `.grad`.", LESSON_02),
+    "misplaced-clip": ("The gradient is clipped before the window is complete.", LESSON_07),
+    "low-precision-sum": ("The window is summed in 16 bits, which rounds its later parts away.", LESSON_07),
+    "coupled-split": ("The loss compares samples with each other, and sees only a micro-batch.", LESSON_09),
+    "uneven-weighting": ("Micro-batches with different counts are not weighted by those counts.", LESSON_03),
 }
 
 
@@ -125,9 +125,9 @@ class StepByStep:
             f"the candidate's step takes {plural(got, 'sample')}, against {expected:,} in the reference "
             f"({plural(ours.backwards, 'backward call')}, against {theirs.backwards})"
         )
-        cause = "", SCALING
+        cause = "", LESSON_03
         if samples.repeats[1] == samples.repeats[0] * len(self._runs[1].traces) > samples.repeats[0]:
-            cause = "Every rank trains on the same samples. Give each its own share.", SEVERAL_GPUS
+            cause = "Every rank trains on the same samples. Give each its own share.", LESSON_08
         self._judgement.add(Difference("steps", number, message, *cause, ratio=got / expected))
         raise _Stop
 
@@ -136,7 +136,7 @@ class StepByStep:
         have_agreed = number > 1 and all(step.agrees for step in self._judgement.compared)
         if samples.are == "others" and have_agreed and have_one_state and not draws:
             message = f"the runs take other samples, after {plural(number - 1, 'step')} with the same ones"
-            self._judgement.add(Difference("steps", number, message, "", SCALING))
+            self._judgement.add(Difference("steps", number, message, "", LESSON_03))
             raise _Stop
         if samples.are == "unseen":
             raise _Stop(f"at step {number} the gradients are apart, but no tensor of samples was seen to enter a model")
@@ -159,7 +159,7 @@ class StepByStep:
         if theirs or ours:
             role, other = ("reference", "candidate") if theirs else ("candidate", "reference")
             message = f"the {role} steps {listed(theirs or ours)} more often than the {other} does"
-            self._judgement.add(Difference("steps", number, message, "", SCALING, tuple(theirs or ours)))
+            self._judgement.add(Difference("steps", number, message, "", LESSON_03, tuple(theirs or ours)))
             raise _Stop
 
     def _judge_gradient(
@@ -184,9 +184,9 @@ class StepByStep:
         of_factor = self._cause_of_factor(number, distance.ratio, share) if extent == "every parameter" else None
         cause = of_factor or self._seen_cause(moved)
         if any(found.what == "ranks" for found in judgement.differences):  # which is reported by itself
-            cause = "", SEVERAL_GPUS
+            cause = "", LESSON_08
         elif math.isnan(distance.error):
-            cause = "", ORDER
+            cause = "", LESSON_07
         message = "only the short last window differs: " * (share < 1) + seen
         difference = Difference("gradient", number, message, *cause, modules_of(measurement.wrong))
         judgement.add(measured(difference, distance, "whole gradient: " if extent == "a part" else ""))
@@ -198,22 +198,22 @@ class StepByStep:
         has_calls = f"The window has {plural(ours[0].backwards, 'backward call')}"
         of_ranks = f"The gradients of the {max(len(theirs), len(ours))} ranks"
         causes = [
-            (window, f"{has_calls}, and its losses are summed where they should be averaged", SCALING),
-            (1 / window if window else 1, f"{has_calls}, and its losses are divided by that twice", SCALING),
-            (ranks, f"{of_ranks} are summed", SEVERAL_GPUS),
-            (1 / ranks, f"{of_ranks} are averaged twice", SEVERAL_GPUS),
+            (window, f"{has_calls}, and its losses are summed where they should be averaged", LESSON_03),
+            (1 / window if window else 1, f"{has_calls}, and its losses are divided by that twice", LESSON_03),
+            (ranks, f"{of_ranks} are summed", LESSON_08),
+            (1 / ranks, f"{of_ranks} are averaged twice", LESSON_08),
         ]
         if share < 1:  # the full windows were right, which rules those out
-            causes = [(share, "Its losses are divided as if it were a full window", SCALING)]
+            causes = [(share, "Its losses are divided as if it were a full window", LESSON_03)]
         near = max(NEAR_A_FACTOR, self._tolerance.same)
         found = [cause for cause in causes if cause[0] != 1 and math.isclose(ratio, cause[0], rel_tol=near)]
         return (". Or: ".join(text for _, text, _ in found) + ".", found[-1][2]) if found else None
 
     def _seen_cause(self, moved: list[Difference]) -> Cause:
         if any(name.endswith(".running_mean") for found in moved for name in found.modules):
-            return "BatchNorm normalises each micro-batch by its own statistics.", BATCHNORM
+            return "BatchNorm normalises each micro-batch by its own statistics.", LESSON_06
         kinds = self._runs[1].kinds - self._runs[0].kinds
-        return next((cause for kind, cause in CAUSES.items() if kind in kinds), ("", SCALING))
+        return next((cause for kind, cause in CAUSES.items() if kind in kinds), ("", LESSON_03))
 
     def _why_agreement_is_not_enough(self) -> str:
         steps = [pairing.pairs for pairing in self._pairings]
@@ -243,4 +243,4 @@ def _compare_dropout(number: int, theirs: RunStep, ours: RunStep) -> Difference 
     )
     message = f"the candidate trains with dropout {got}, and the reference {expected}"
     meaning = "" if theirs.dropout and ours.dropout else "One run's model is in eval mode, or has no dropout."
-    return Difference("gradient", number, message, meaning, BATCHNORM)
+    return Difference("gradient", number, message, meaning, LESSON_06)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from accumlab._text import format_error, joined, plural, told_apart
-from accumlab.tools.report import ORDER, SCALING, SEVERAL_GPUS
+from accumlab.tools.report import LESSON_03, LESSON_07, LESSON_08
 from accumlab.tools.verifier.distance import Tolerance, distance_of, norm, pair_up
 from accumlab.tools.verifier.judge.gradients import ROUNDINGS_APART
 from accumlab.tools.verifier.judge.outcome import Difference, Judgement
@@ -119,7 +119,7 @@ def _compare_lengths(reference: Run, candidate: Run, judgement: Judgement) -> No
         counts = sorted({len(trace.steps) for trace in run.traces})
         if len(counts) > 1:
             message = f"one of the {run.role}'s ranks took {plural(counts[0], 'step')}, and another {counts[-1]}"
-            judgement.differences.append(Difference("ranks", counts[0] + 1, message, "", SEVERAL_GPUS))
+            judgement.differences.append(Difference("ranks", counts[0] + 1, message, "", LESSON_08))
             return
     theirs, ours = reference.traces[0], candidate.traces[0]
     if theirs.ended_on_nan and ours.ended_on_nan:
@@ -133,7 +133,7 @@ def _compare_lengths(reference: Run, candidate: Run, judgement: Judgement) -> No
         elif waiting := ours.backwards - sum(step.backwards for step in ours.steps):
             meaning = f"The candidate ended with {plural(waiting, 'backward call')} that no step had used."
         step = min(len(theirs.steps), len(ours.steps)) + 1
-        judgement.differences.append(Difference("steps", step, message, meaning, SCALING))
+        judgement.differences.append(Difference("steps", step, message, meaning, LESSON_03))
     elif not judgement.compared:
         judgement.reason = "every gradient was zero in both runs, or only rounding, so there was nothing to compare"
 
@@ -145,7 +145,7 @@ def _compare_later_steps(reference: Run, candidate: Run, judgement: Judgement, i
     judgement.add(*map(_compare_future_rates, theirs.future_rates, ours.future_rates))
     for kind in filter(HALF_PRECISION_KINDS.__contains__, kinds):
         message = f"the candidate {HALF_PRECISION_KINDS[kind]}, and the reference doesn't"
-        judgement.differences.append(Difference("gradient", 1 + (kind == "stale-autocast"), message, "", ORDER))
+        judgement.differences.append(Difference("gradient", 1 + (kind == "stale-autocast"), message, "", LESSON_07))
     if judgement.differences or judgement.reason:
         return
     if kinds:
@@ -206,7 +206,7 @@ def _compare_future_rates(reference: FutureRates, candidate: FutureRates) -> Dif
     meaning = ""
     if candidate.calls != reference.calls:
         meaning = f"The scheduler is called {plural(candidate.calls, 'time')} a step, against {reference.calls}."
-    return Difference("lr", candidate.first_step + ahead, message, meaning, ORDER)
+    return Difference("lr", candidate.first_step + ahead, message, meaning, LESSON_07)
 
 
 def _is_met_nearby(schedule: np.ndarray, rates: np.ndarray, ahead: int, first_step: int) -> bool:

@@ -20,7 +20,8 @@ from accumlab.trace.variables import reachable
 
 # Under these names DDP, torch.compile, Fabric and activation checkpointing keep the module that they wrap.
 WRAPPED = {"module", COMPILED_CHILD, "_forward_module", "_original_module", CHECKPOINTED_CHILD}
-AVERAGES_REACH = 1.1  # an average is no further from a weight than that weight's own past is, give or take the sketch
+# An average of a weight is no further from it than its furthest earlier value is. The 10% allow for the sketch's error.
+AVERAGES_REACH = 1.1
 
 
 def is_wrapper(module: nn.Module) -> bool:

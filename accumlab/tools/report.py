@@ -20,6 +20,7 @@ COLOURS = {"error": "#D55E00", "warning": "#E69F00", "": "#D55E00"}  # by severi
 LESSON_01, LESSON_02, LESSON_03 = "01_backward_a_second_time", "02_grad_adds_up", "03_scaling_the_loss"
 LESSON_05, LESSON_06, LESSON_07 = "05_graphs_that_never_die", "06_batchnorm", "07_mixed_precision"
 LESSON_08, LESSON_09 = "08_several_gpus", "09_losses_that_dont_split"
+LESSON_10 = "10_check_your_own_loop"  # its checklist is for a difference whose cause is not known
 
 
 @dataclass(frozen=True)

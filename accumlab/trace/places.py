@@ -36,7 +36,17 @@ _claimed: list[str] = []
 def is_users(file: str) -> bool:
     if file.startswith(tuple(_claimed)):
         return True
-    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
+    return not (file.startswith((*_LIBRARIES, *_framework_folders())) or _is_installed(file))
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _framework_folders() -> list[str]:
+    """Return where the frameworks were loaded from, which may be a clone. A user's own namesake has no version."""
+    modules = [vars(sys.modules[name]) for name in _FRAMEWORKS if sys.modules.get(name)]
+    return [folder + os.sep for module in modules if "__version__" in module for folder in module.get("__path__", ())]
 
 
 @functools.cache

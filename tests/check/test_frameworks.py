@@ -1,6 +1,8 @@
 """Under a framework, a fix is in its terms and at the user's own line. Following it gives the big batch's gradient."""
 
 import copy
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import accumlab
+from accumlab.trace.places import is_users
 from tests.check.loops import kinds
 from tests.oracle import cross_entropy, flat_grad, mlp, samples
 
@@ -101,3 +104,11 @@ def test_a_forward_that_takes_kwargs_and_ignores_them(run):
     assert report.findings[0].source.endswith("# the loss")
     report, ratio = run(under_the_trainer, None, takes_kwargs=True, accepts=False)
     assert report.verdict == "clean" and ratio == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("attributes", "is_the_users"), [({"__version__": "1.0"}, False), ({}, True)])
+def test_a_framework_that_is_loaded_from_a_clone_is_a_library(attributes, is_the_users, tmp_path, monkeypatch):
+    package = SimpleNamespace(__path__=[str(tmp_path / "accelerate")], **attributes)
+    monkeypatch.setitem(sys.modules, "accelerate", package)
+    assert is_users(str(tmp_path / "accelerate" / "accelerator.py")) == is_the_users
+    assert is_users(str(tmp_path / "train.py"))

@@ -224,3 +224,13 @@ def test_two_ranks(other, count, said):
     run.log.world_size = 2
     run.log.ranks = [{1: RankStep(own, [call.terms for call in step.calls])}, {1: theirs}] if other else []
     assert run.judged() == said
+
+
+def test_a_short_window_on_two_ranks_is_not_put_down_to_the_ranks():
+    run, same, steps = Run(), logs.Fingerprint(1.0, 5.0, 6.0), {}
+    for number, length in enumerate([2, 2, 2, 1, 2], start=1):
+        for _ in range(length):
+            run.backward(term(2))
+        steps[number] = RankStep(same, [call.terms for call in run.step(fingerprint=same).calls])
+    run.log.world_size, run.log.ranks = 2, [steps, steps]
+    assert run.judged() == MISSCALED and run.findings[0].section == "The last window"

@@ -9,15 +9,20 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, TensorDataset
 
 import accumlab
 from tests.verify.loops import BATCH, class_loss, is_undecided, mlp, only, points, verify
 
 
-def by_epoch(size, samples, tail="by its samples", drop_last=False, taken=None, make_scheduler=None, kind=None):
-    model, accum = mlp(), BATCH // size
-    loader = DataLoader(kind(points(samples)) if kind else points(samples), size, shuffle=True, drop_last=drop_last)
+def by_epoch(
+    size, samples, tail="by its samples", drop_last=False, taken=None, make_scheduler=None, kind=None, batches=None
+):
+    model, accum, data = mlp(), BATCH // size, kind(points(samples)) if kind else points(samples)
+    if batches:
+        loader = DataLoader(data, batch_sampler=batches(data, size))
+    else:
+        loader = DataLoader(data, size, shuffle=True, drop_last=drop_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     scheduler = make_scheduler and make_scheduler(optimizer, 2 * math.ceil(len(loader) / accum))
     for _ in range(2):
@@ -49,6 +54,51 @@ def test_mistakes_at_the_end(samples):
     assert (found.step, round(found.ratio, 3)) == (last, 0.5) and "as if it were a full window" in found.meaning
     assert only(verify(by_epoch, steps=None, samples=samples, tail="carried over"), "steps").step == last
     assert verify(by_epoch, steps=None, samples=samples, tail="carried over", drop_last=True).verdict == "different"
+
+
+class Slices:
+    """A batch sampler of the program's own, which asks the data set for its length each time."""
+
+    def __init__(self, data, size):
+        self.data, self.batch_size = data, size
+
+    def __len__(self):
+        return math.ceil(len(self.data) / self.batch_size)
+
+    def __iter__(self):
+        return (part.tolist() for part in torch.arange(len(self.data)).split(self.batch_size))
+
+
+class FromASampler(Slices):
+    def __init__(self, data, size):
+        self.sampler, self.batch_size, self.data = torch.randperm(len(data)).tolist(), size, range(len(data))
+
+    def __iter__(self):
+        return (self.sampler[start : start + self.batch_size] for start in self.data[:: self.batch_size])
+
+
+class AroundTorchs(FromASampler):
+    def __iter__(self):
+        yield from BatchSampler(self.sampler, self.batch_size, drop_last=False)
+
+
+@pytest.mark.parametrize("batches", [Slices, FromASampler, AroundTorchs])
+@pytest.mark.parametrize(("windows", "last"), [(6, 7), (1000, 4)])
+def test_a_batch_sampler_of_another_class(batches, windows, last):
+    options = {"steps": None, "samples": BATCH * windows + 8, "batches": batches}
+    right = verify(by_epoch, **options)
+    assert right.verdict == "same" and "an epoch's last window" in repr(right).splitlines()[0], right
+    found = only(verify(by_epoch, tail="as a full window", **options), "gradient")
+    assert (found.step, round(found.ratio, 3)) == (last, 0.5)
+
+
+def test_a_learning_rate_that_is_hardly_off_does_not_hide_the_last_window():
+    def hardly_off(optimizer, _):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1 + 1e-6)
+
+    options = {"steps": None, "samples": BATCH * 4 + 8, "tail": "as a full window"}
+    result = verify(by_epoch, candidate={"make_scheduler": hardly_off}, **options)
+    assert [(found.what, found.step) for found in result.differences] == [("lr", 1), ("gradient", 5)]
 
 
 def test_an_explicit_number_of_steps_takes_them_from_the_real_epoch():

@@ -42,6 +42,19 @@ def predict(model, group, layout):
 LAYOUTS = ["shifted", "sorted", "time first", "keywords", "one by one"]
 
 
+def test_samples_are_counted_by_row_though_their_columns_match_as_well():
+    def train(size, groups):
+        model = LanguageModel(True, False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for group in groups:
+            model(pad_sequence(group, batch_first=True)).square().mean().backward()
+        optimizer.step()
+
+    short, long = ([torch.randint(1, 10, (length - row,)) for row in range(4)] for length in (12, 13))
+    found = only(verify(train, steps=1, groups=[short], candidate={"groups": [short, long]}), "steps")
+    assert "8 samples, against 4" in found.message
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_padded_tokens(layout):
     verify(language, layout=layout).assert_same()

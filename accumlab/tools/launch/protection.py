@@ -27,8 +27,8 @@ from accumlab.trace.events import BackwardBegins, subscribed
 
 SECONDS_FOR_THREADS = 30.0  # to finish saving a checkpoint in the background
 REFUSAL = (
-    "If the program failed to write, it did so by a way that accumlab can't redirect, such as a shell command or a "
-    "database connection that was already open. Leave that out, or pass --allow-writes to let the run write for real."
+    'If the program failed with "Permission denied" or "readonly database", it wrote by a way that accumlab can\'t '
+    "redirect, such as a shell command. Leave that out, or pass --allow-writes to let the run write for real."
 )
 # Each variable names a folder, or has the default beside it. Only libraries' own folders are listed, because some
 # programs keep their checkpoints in ~/.cache.

@@ -115,15 +115,15 @@ def _judge(window: Window) -> SeriesScaling | NotChecked | None:
     """Return the series that is scaled wrongly, or why that can't be told, or None if all are scaled right."""
     if not all(call.terms for call in window.calls):
         return _not_checked(window, "backward began from a gradient, or from a loss that couldn't be read")
-    balances = [_balance(series, window) for series in window.series]
-    not_right = [balance for balance in balances if balance.scale is not WeightSum.RIGHT]
+    scalings = [_scaling_of(series, window) for series in window.series]
+    not_right = [scaling for scaling in scalings if scaling.scale is not WeightSum.RIGHT]
     if not not_right:
         return None
     if window.length == 1 and window.ranks > 1:  # nothing is accumulated on a rank, so any other constant is a choice
-        return next((balance for balance in balances if balance.scale is WeightSum.RANKS), None)
+        return next((scaling for scaling in scalings if scaling.scale is WeightSum.RANKS), None)
     if obstacle := _why_not_judged(window):
         return _not_checked(window, obstacle)
-    worst = _worst(not_right, some_are_right=len(not_right) < len(balances))
+    worst = _worst(not_right, some_are_right=len(not_right) < len(scalings))
     return worst or _not_checked(window, _why_unclear(not_right[0].series[0]))
 
 
@@ -153,23 +153,23 @@ def _worst(not_right: list[SeriesScaling], some_are_right: bool) -> SeriesScalin
     """Return the heaviest series that is surely scaled wrongly, if there is one."""
     window = not_right[0].window
     # A term that only one micro-batch has, such as a penalty added once, needs no dividing.
-    repeated = [balance for balance in not_right if len(balance.series) >= min(2, window.length)]
-    unknown = [balance for balance in repeated if balance.scale is WeightSum.UNKNOWN]
-    faulty = [balance for balance in repeated if balance not in unknown and not _shares_a_divisor(balance, unknown)]
+    repeated = [scaling for scaling in not_right if len(scaling.series) >= min(2, window.length)]
+    unknown = [scaling for scaling in repeated if scaling.scale is WeightSum.UNKNOWN]
+    faulty = [scaling for scaling in repeated if scaling not in unknown and not _shares_a_divisor(scaling, unknown)]
     if not faulty:
         return None
-    worst = max(faulty, key=lambda balance: balance.total)
+    worst = max(faulty, key=lambda scaling: scaling.total)
     if worst.scale is WeightSum.WRONG and (window.rescaling or _may_be_folded(window) and not some_are_right):
         return None
     return replace(worst, is_one_of_several=some_are_right)
 
 
-def _shares_a_divisor(balance: SeriesScaling, unknown: list[SeriesScaling]) -> bool:
+def _shares_a_divisor(scaling: SeriesScaling, unknown: list[SeriesScaling]) -> bool:
     """Return whether this term's counts equal the unexplained divisors of another term.
 
     The match may then be a coincidence: 4 * n is the size of n boxes, and also n times a window of 4.
     """
-    counts = [term.count for term in balance.series]
+    counts = [term.count for term in scaling.series]
     return any(counts == [term.divisor and round(term.divisor, 3) for term in other.series] for other in unknown)
 
 
@@ -186,7 +186,7 @@ def _why_unclear(term: Term) -> str:
         return f"no mean or sum can be seen in a loss that ends in {term.op}"
     if term.kind is Reduction.SUM:
         return "it is a sum, and what it is divided by is not the window's total of any count that can be seen"
-    return "its weights don't add up to 1 over the window, which may be a missing division or a coefficient's doing"
+    return "its weights don't add up to 1 over the window, because of a missing division or of a coefficient"
 
 
 def _evidence(faults: list[SeriesScaling], own: list[Window], usual: int) -> list[SeriesScaling]:
@@ -233,7 +233,7 @@ def _coefficient(fault: SeriesScaling) -> float:
 def _fix(fault: SeriesScaling, usual: int) -> tuple[str, Section | None]:
     window, first, scale = fault.window, fault.series[0], fault.scale
     framework, length = window.calls[0].framework, window.length
-    if scale is WeightSum.RANKS:
+    if scale is WeightSum.RANKS and length == usual:  # a short window may be off by that factor by chance
         way = "multiply" if fault.total < 1 else "divide"
         advice = f"DDP averages over the ranks by itself: as the weights stand, {way} each loss by {window.ranks}"
         return advice, Section.RANKS
@@ -266,7 +266,7 @@ def _fix_for_equal_weights(fault: SeriesScaling) -> str:
     return f"{divide}. If the factor {coefficient:.4g} was meant to do that, and is not the loss's own, take it out"
 
 
-def _balance(series: Series, window: Window) -> SeriesScaling:
+def _scaling_of(series: Series, window: Window) -> SeriesScaling:
     """Judge one series. If the size of a sum can be read in several ways, the reading that fits best counts."""
     chains = [(*(window.rescaling or ()), *term.factors) for term in series]
     if all(term.kind is Reduction.SUM for term in series) and not any(chains) and window.ranks == 1:
@@ -277,7 +277,7 @@ def _balance(series: Series, window: Window) -> SeriesScaling:
         weights = [term.weight * _product(window.rescaling) * share for term, share in zip(series, shares, strict=True)]
         found.append(SeriesScaling(window, series, _scale(series, chains, shares, weights, window), weights))
     return min(
-        found, key=lambda balance: balance.scale.value, default=SeriesScaling(window, series, WeightSum.UNKNOWN, [])
+        found, key=lambda scaling: scaling.scale.value, default=SeriesScaling(window, series, WeightSum.UNKNOWN, [])
     )
 
 

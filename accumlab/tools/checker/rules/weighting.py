@@ -96,8 +96,8 @@ def uneven_lengths(log: Log) -> Iterator[Finding | NotChecked]:
                 f"weighted as if it had the usual {usual}"
             )
             fix = (
-                "if the loop steps when `i % n == 0`, write `(i + 1) % n == 0`. If it took up the count of an earlier "
-                "run, let that run stop only at the end of a window"
+                "if the loop steps when `i % n == 0`, write `(i + 1) % n == 0`. If the run was resumed in the middle "
+                "of a window, save checkpoints only after a step"
             )
             yield finding("misscaled-loss", short.calls[0].place, message, fix, short.step.clock, Section.LAST_WINDOW)
         longer = [window for window in own if usual < len(window.calls) < 2 * usual]

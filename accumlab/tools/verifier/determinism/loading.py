@@ -1,26 +1,20 @@
-"""Have DataLoaders give both runs the same samples in the same order, and reach an epoch's end in a few steps."""
+"""Have DataLoaders give both runs the same samples in the same order."""
 
-import builtins
 import copy
-import math
-import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import islice
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Subset
 
 from accumlab._patching import wrapped
 from accumlab._torch_private import as_a_worker
 from accumlab.tools.verifier.determinism import seeds
 from accumlab.tools.verifier.determinism.seeds import checksum, rank_and_world
 from accumlab.tools.verifier.determinism.streams import Streams
-from accumlab.tools.verifier.runs import FIRST_STEPS, Epoch, Settings, Trace
 from accumlab.trace.events import BackwardBegins, subscribed
-from accumlab.trace.places import is_users
 
 
 class Loading:
@@ -161,109 +155,3 @@ class _SeededByIndex:
 
     def _place(self) -> AbstractContextManager[Any]:
         return as_a_worker(self._dataset) if self._is_in_a_worker else nullcontext()
-
-
-class Epochs:
-    """Measures an epoch, and shortens it by leaving whole windows out.
-
-    The reference's first two steps show how many samples a step takes. Both runs then get an epoch of a few full
-    windows and the real epoch's remainder. The cut is made in `BatchSampler`, through which the loaders of torch,
-    Accelerate, the Trainer and Lightning all take their indices and their length.
-
-    Samplers are told apart by their length, because a program may make a new one for each epoch.
-    """
-
-    def __init__(self, settings: Settings, trace: Trace) -> None:
-        self._short, self._trace = settings.short_epoch, trace
-        self._drawn: Counter[int] = Counter()  # samples, in all epochs
-        self._drawn_at_first_step: Counter[int] = Counter()
-        self._finished: set[int] = set()
-        self._open: Counter[int] = Counter()
-        self._latest = 0
-        self._training = 0  # the longest that was being read at a backward call
-        self._data_sets: dict[int, int] = {}  # the length of each one's data set
-        self._patches = ExitStack()  # those that are made during the run
-
-    def patches(self) -> Iterator[AbstractContextManager[Any]]:
-        yield self._patches
-        yield wrapped(BatchSampler, "__iter__", self._batches)
-        yield wrapped(BatchSampler, "__len__", self._count_batches)
-        yield wrapped(DataLoader, "__init__", self._loader_made)
-
-    def backward_begins(self) -> None:
-        if len(self._trace.steps) < 2:
-            self._training = max(self._training, self._latest, *+self._open)
-
-    def step_begins(self, number: int) -> None:
-        """Note where the epoch stands. A loader may read ahead, so a window is counted from step 1 to step 2."""
-        length, trace = self._training, self._trace
-        trace.saw_an_epochs_end = length in self._finished
-        trace.is_shortened = bool(length and self._left_out(length))
-        if number == 1:
-            self._drawn_at_first_step = self._drawn.copy()
-        elif number == 2 and (window := self._drawn[length] - self._drawn_at_first_step[length]):
-            world = rank_and_world()[1]
-            ranks = world if abs(length * world - self._data_sets.get(length, 0)) < world else 1
-            # Once the epoch has run out, that count may be too low. There are then three steps at most.
-            window = max(window, math.ceil(length / FIRST_STEPS)) if trace.saw_an_epochs_end else window
-            trace.epoch = Epoch(length * ranks, window * ranks, ranks)
-
-    def _batches(self, original: Any, batches: BatchSampler) -> Iterator[list[int]]:
-        if not isinstance(batches.sampler, Sized):
-            yield from original(batches)
-            return
-        length, last = len(batches.sampler), len(batches)
-        if left_out := self._left_out(length):
-            batches = _with_indices(batches, islice(batches.sampler, length - left_out))
-        self._open[length] += 1
-        try:
-            for number, batch in enumerate(original(batches), 1):
-                self._drawn[length] += len(batch)
-                self._latest = length
-                if number == last:
-                    self._finished.add(length)
-                yield batch
-        finally:
-            self._open[length] -= 1
-
-    def _left_out(self, length: int) -> int:
-        """Return how many indices to leave out of a sampler of that length, which may be one rank's share."""
-        for ranks in (1, rank_and_world()[1]) if self._short else ():
-            if self._short and abs(length * ranks - self._short.samples) < max(ranks, self._short.ranks):
-                return self._short.left_out // ranks
-        return 0
-
-    def _count_batches(self, original: Any, batches: BatchSampler) -> int:
-        length = len(batches.sampler)  # type: ignore[arg-type]
-        left_out = self._left_out(length)
-        return original(_with_indices(batches, range(length - left_out)) if left_out else batches)
-
-    def _loader_made(self, original: Any, loader: DataLoader[Any], /, *args: Any, **kwargs: Any) -> None:
-        original(loader, *args, **kwargs)
-        data_set, sampler = loader.dataset, getattr(loader.batch_sampler, "sampler", None)
-        if not isinstance(sampler, Sized) or not isinstance(data_set, Sized):
-            return
-        self._data_sets[len(sampler)] = len(data_set)
-        for sized in (data_set, sampler) if self._left_out(len(sampler)) else ():
-            self._shorten_for_the_program(sized, len(sized) - self._left_out(len(sized)))
-
-    def _shorten_for_the_program(self, sized: Sized, length: int) -> None:
-        """Have `len(sized)` give `length` in the program's own code, which may work out its last window from that.
-
-        Libraries, and the object itself, still get the real length.
-        """
-
-        def measure(original: Any, thing: Any) -> int:
-            is_asked_by_the_program = thing is sized and is_users((caller := sys._getframe(2)).f_code.co_filename)
-            return length if is_asked_by_the_program and caller.f_locals.get("self") is not thing else original(thing)
-
-        try:
-            self._patches.enter_context(wrapped(type(sized), "__len__", measure))
-        except TypeError:  # a list's method can't be replaced. Replacing `len` itself slows all code
-            self._patches.enter_context(wrapped(builtins, "len", measure))
-
-
-def _with_indices(batches: BatchSampler, indices: Iterable[int]) -> BatchSampler:
-    twin = copy.copy(batches)
-    twin.sampler = indices
-    return twin

@@ -140,7 +140,8 @@ def _compare_channel(theirs: Channel, ours: Channel, dealings: tuple[Dealing, De
         tried.append(reading)
     if _have_the_same_tokens(reference, candidate):
         return Samples("the same", name)
-    best = max(tried, key=lambda reading: (reading.overlap, reading.is_uniform), default=None)
+    # Of readings with equal overlap the first is taken, because the batch is usually the first axis.
+    best = max(tried, key=lambda reading: (reading.overlap, reading.is_uniform and not reading.overlap), default=None)
     if best is None or not (best.overlap or best.is_uniform):
         return Samples("others", name)
     is_miscount = best.counts[0] != best.counts[1] and (best.overlap == 1 or name in regular)

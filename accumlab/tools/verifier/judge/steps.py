@@ -7,7 +7,7 @@ import numpy as np
 
 from accumlab._rounding import ERRORS
 from accumlab._text import format_numbers, listed, plural, told_apart
-from accumlab.tools.report import LESSON_02, LESSON_03, LESSON_06, LESSON_07, LESSON_08, LESSON_09
+from accumlab.tools.report import LESSON_02, LESSON_03, LESSON_06, LESSON_07, LESSON_08, LESSON_09, LESSON_10
 from accumlab.tools.verifier.distance import Pair, are_equal, both_sides, modules_of, pair_up
 from accumlab.tools.verifier.judge import gradients, state
 from accumlab.tools.verifier.judge.outcome import Compared, Difference, Judgement, measured
@@ -95,8 +95,8 @@ class StepByStep:
         add(*moved, _compare_dropout(number, theirs, ours))
         if not (is_judged and measurement.differs or rates_differ or self._borderline):  # each explains other weights
             add(weights_differ)
-        if rates_differ or weights_differ:
-            raise _Stop(self._borderline)
+        if weights_differ:
+            raise _Stop(self._borderline or f"after step {number}, the runs have different weights")
         if ours.repeats_dropout and not theirs.repeats_dropout:
             raise _Stop(
                 "the candidate runs a pass with dropout twice, without putting the random state back in between. "
@@ -213,7 +213,7 @@ class StepByStep:
         if any(name.endswith(".running_mean") for found in moved for name in found.modules):
             return "BatchNorm normalises each micro-batch by its own statistics.", LESSON_06
         kinds = self._runs[1].kinds - self._runs[0].kinds
-        return next((cause for kind, cause in CAUSES.items() if kind in kinds), ("", LESSON_03))
+        return next((cause for kind, cause in CAUSES.items() if kind in kinds), ("", LESSON_10))
 
     def _why_agreement_is_not_enough(self) -> str:
         steps = [pairing.pairs for pairing in self._pairings]

@@ -15,7 +15,7 @@ from accumlab._nodes import walk
 from accumlab._text import format_bytes, plural
 from accumlab._torch_private import in_backward, in_func_transform, is_plain, output_dtype
 from accumlab._training import has_its_own_step, parameters_of, wraps_another
-from accumlab.tools.verifier.determinism.loading import Epochs
+from accumlab.tools.verifier.determinism.epochs import Epochs
 from accumlab.tools.verifier.determinism.seeds import rank_and_world
 from accumlab.tools.verifier.determinism.streams import Streams
 from accumlab.tools.verifier.record.gradients import GradientHistory, GradientSync, Update
@@ -265,9 +265,8 @@ class RunRecorder:
             record.state = _state_norms(optimizer.state.get(parameter, {}))
         if self._has_an_average and len(self.trace.steps) == 1 < self.trace.steps_wanted:
             # In a few steps of warm-up, an average of the weights would move by less than float32 can show.
-            self.trace.changes.add(
-                f"enlarged the weights by {ENLARGEMENT - 1:.0%} after step 1, for their average to follow"
-            )
+            change = f"enlarged the weights by {ENLARGEMENT - 1:.0%} after step 1"
+            self.trace.changes.add(f"{change}, to see whether a copy of them follows, as an average would")
             for parameter, _ in update:
                 if parameter.requires_grad:
                     parameter.data.mul_(ENLARGEMENT)

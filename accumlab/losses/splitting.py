@@ -114,7 +114,9 @@ def _added(node: Node) -> Below:
 
 def _is_reduced(edge: Edge) -> bool:
     """Return whether a single number is already a loss, as in `loss.mean()`, and not one sample's value."""
-    return op_of(edge[0]) in RESHAPES | _JOINS or not is_leaf(edge[0]) and output_shape(*edge) == ()
+    while op_of(edge[0]) in RESHAPES and output_shape(*edge) != ():
+        edge = _edges(edge[0])[0]
+    return op_of(edge[0]) in _JOINS or not is_leaf(edge[0]) and output_shape(*edge) == ()
 
 
 def _joined_scalars(node: Node) -> Below | None:

@@ -167,3 +167,15 @@ def test_ignoring_a_mistake_uncovers_the_one_behind_it(kind, verdict):
                 (cross_entropy(model, samples(6)) / 3).backward()
             optimizer.step()
     assert report.verdict == verdict and "misscaled-loss" in repr(report)
+
+
+@pytest.mark.parametrize(("weights", "found"), [((1 / 2, 1 / 2), ["uneven-weighting"]), ((4 / 5, 1 / 5), [])])
+def test_a_mean_over_one_sample_is_a_mean_behind_a_minus_sign_too(weights, found):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with accumlab.watch() as report:
+        for size, weight in zip((4, 1), weights, strict=True):
+            losses = -nn.functional.logsigmoid(model(samples(size)[0])[:, 0])
+            (losses.mean() * weight).backward()
+        optimizer.step()
+    assert kinds(report) == found and report.not_judged == []

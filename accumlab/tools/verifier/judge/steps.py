@@ -182,7 +182,7 @@ class StepByStep:
         share = min(1.0, count / (judgement.compared[0].samples or count)) if count else 1.0  # of a full window
         seen, extent = gradients.in_words(pairs, measurement, self._tolerance)
         of_factor = self._cause_of_factor(number, distance.ratio, share) if extent == "every parameter" else None
-        cause = of_factor or self._seen_cause(moved)
+        cause = of_factor or self._seen_cause(moved) or ("", LESSON_03 if share < 1 else LESSON_10)
         if any(found.what == "ranks" for found in judgement.differences):  # which is reported by itself
             cause = "", LESSON_08
         elif math.isnan(distance.error):
@@ -209,11 +209,11 @@ class StepByStep:
         found = [cause for cause in causes if cause[0] != 1 and math.isclose(ratio, cause[0], rel_tol=near)]
         return (". Or: ".join(text for _, text, _ in found) + ".", found[-1][2]) if found else None
 
-    def _seen_cause(self, moved: list[Difference]) -> Cause:
+    def _seen_cause(self, moved: list[Difference]) -> Cause | None:
         if any(name.endswith(".running_mean") for found in moved for name in found.modules):
             return "BatchNorm normalises each micro-batch by its own statistics.", LESSON_06
         kinds = self._runs[1].kinds - self._runs[0].kinds
-        return next((cause for kind, cause in CAUSES.items() if kind in kinds), ("", LESSON_10))
+        return next((cause for kind, cause in CAUSES.items() if kind in kinds), None)
 
     def _why_agreement_is_not_enough(self) -> str:
         steps = [pairing.pairs for pairing in self._pairings]

@@ -112,3 +112,15 @@ def test_a_framework_that_is_loaded_from_a_clone_is_a_library(attributes, is_the
     monkeypatch.setitem(sys.modules, "accelerate", package)
     assert is_users(str(tmp_path / "accelerate" / "accelerator.py")) == is_the_users
     assert is_users(str(tmp_path / "train.py"))
+
+
+def test_a_loop_that_accumulates_by_hand_under_an_accelerator_gets_the_plain_fix():
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with accumlab.watch() as report:
+        for x in torch.randn(4, 8, 4):
+            accelerator.backward(model(x).square().mean() / 4)
+            accelerator.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    assert report.findings[0].fix == "clip once, between the window's last backward and the step"

@@ -52,7 +52,8 @@ def test_mistakes_at_the_end(samples):
     last = 11 if samples < 1000 else 4
     found = only(verify(by_epoch, steps=None, samples=samples, tail="as a full window"), "gradient")
     assert (found.step, round(found.ratio, 3)) == (last, 0.5) and "as if it were a full window" in found.meaning
-    assert only(verify(by_epoch, steps=None, samples=samples, tail="carried over"), "steps").step == last
+    found = only(verify(by_epoch, steps=None, samples=samples, tail="carried over"), "steps")
+    assert found.step == last and "of the epoch before" in found.meaning
     assert verify(by_epoch, steps=None, samples=samples, tail="carried over", drop_last=True).verdict == "different"
 
 
@@ -90,6 +91,34 @@ def test_a_batch_sampler_of_another_class(batches, windows, last):
     assert right.verdict == "same" and "an epoch's last window" in repr(right).splitlines()[0], right
     found = only(verify(by_epoch, tail="as a full window", **options), "gradient")
     assert (found.step, round(found.ratio, 3)) == (last, 0.5)
+
+
+def read_early(size, samples, how, is_right=True):
+    model, accum, loader = mlp(), BATCH // size, DataLoader(points(samples), size)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    batches = list(loader)
+    for _ in range(2):
+        for window in accumlab.windows(batches if how == "as a list" else loader, accum):
+            for x, y in window:
+                (class_loss(model, x, y) / (len(window) if is_right else accum)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if how == "after each step":
+                list(loader)
+
+
+@pytest.mark.parametrize("how", ["as a list", "before training", "after each step"])
+@pytest.mark.parametrize(("windows", "last"), [(6, 7), (40, 4)])
+def test_a_pass_that_does_not_train_is_not_taken_for_the_epochs_end(how, windows, last):
+    options = {"steps": None, "samples": BATCH * windows + 8, "how": how}
+    right = verify(read_early, **options)
+    assert right.verdict == "same" and "an epoch's last window" in repr(right).splitlines()[0], right
+    assert only(verify(read_early, is_right=False, **options), "gradient").step == last
+
+
+def test_no_end_is_claimed_if_the_reference_accumulates_over_a_list():
+    result = accumlab.verify(*(partial(read_early, size, BATCH * 6 + 8, "as a list") for size in (8, 4)))
+    assert result.verdict == "same" and "No epoch's end was compared" in repr(result).splitlines()[0]
 
 
 def test_a_learning_rate_that_is_hardly_off_does_not_hide_the_last_window():

@@ -42,6 +42,18 @@ def predict(model, group, layout):
 LAYOUTS = ["shifted", "sorted", "time first", "keywords", "one by one"]
 
 
+def test_an_argument_that_looks_like_a_mask_in_one_micro_batch_is_still_data():
+    def train(size):
+        model = nn.Bilinear(2, 1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        lengths = torch.tensor([5.0, 5, 7, 7, *range(8, 20)])[:, None]
+        for x, length in zip(torch.randn(BATCH, 2).split(size), lengths.split(size), strict=True):
+            (model(x, length).square().mean() * size / BATCH * (1 if size == BATCH else length.mean())).backward()
+        optimizer.step()
+
+    assert only(verify(train, steps=1), "gradient").step == 1
+
+
 def test_samples_are_counted_by_row_though_their_columns_match_as_well():
     def train(size, groups):
         model = LanguageModel(True, False)

@@ -109,12 +109,12 @@ def _epochs_end(reference: Run) -> str:
         return f" They include an epoch's last window{' and the step after it' * trace.has_all_steps}."
     if not trace.has_all_steps:
         return " They are the whole run."
-    why = "the samples don't come from a DataLoader with a batch size and a length"
+    why = "the samples don't come batch by batch from a DataLoader with a batch size and a length"
     if reference.failed_with_a_short_epoch:
         why = "the reference failed when its epoch was shortened"
     elif trace.epoch:
         why = "the loop didn't read its DataLoader to the end"
-    return f" No epoch's end was compared, because {why}."
+    return f" No epoch's end was compared, because {why}. To compare one, pass enough --steps."
 
 
 def _notes(judgement: Judgement, runs: Sequence[Run], changes: Sequence[str]) -> list[str]:

@@ -39,14 +39,14 @@ class BackwardDetails(Probe[Log]):
         self._is_exact = False  # accumlab.exact has said that it is at work
         self._scales: dict[int, float] = {}  # by the sequence number of the node that GradScaler.scale made
         self._callers: dict[Site, tuple[Framework | None, Place | None]] = {}
-        self._onto_nonfinite = 0
+        self._nonfinite_streak = 0
         self._alike: Counter[tuple[Site, int]] = Counter()  # calls, by their place and their number of nodes
         self._ever_split = False
         self._begin_collecting()
 
     def _begin_collecting(self) -> None:
         self._batchnorm: dict[int, tuple[int, int]] = {}
-        self._moment, self._stale_casts, self._follows_a_new_epoch = next_sequence_number(), 0, False
+        self._first_node, self._stale_casts, self._follows_a_new_epoch = next_sequence_number(), 0, False
         self._ddp_synchronizes: bool | None = None
 
     def handlers(self) -> events.Handlers:
@@ -89,7 +89,7 @@ class BackwardDetails(Probe[Log]):
         if not call.batchnorm and ops & BATCHNORMS:
             sizes = [output_shape(node)[0] for node in run.nodes if normalises_over_a_batch(node)]
             call.batchnorm = {FUNCTIONAL: (1, sizes[-1])} if sizes else {}
-        call.nodes_created = next_sequence_number() - self._moment
+        call.nodes_created = next_sequence_number() - self._first_node
         call.follows_a_new_epoch, call.ddp_synchronizes = self._follows_a_new_epoch, self._ddp_synchronizes
         call.is_exact, call.half_precision_sum = self._is_exact, _half_sum(trained)
         call.stale_casts = self._stale_casts or sum(self._is_stale(leaf, number, call) for leaf, number in run.casts)
@@ -129,8 +129,8 @@ class BackwardDetails(Probe[Log]):
         if not any(param.optimizers for param in params):
             return
         spoilt = [param for param in params if param.optimizers and not math.isfinite(param.grad_norm or 0)]
-        self._onto_nonfinite = self._onto_nonfinite + 1 if spoilt else 0
-        call.nonfinite_streak = self._onto_nonfinite
+        self._nonfinite_streak = self._nonfinite_streak + 1 if spoilt else 0
+        call.nonfinite_streak = self._nonfinite_streak
         call.after_skip = any(param.refused for param in spoilt)
 
 
@@ -154,9 +154,14 @@ def _find_caller() -> tuple[Framework | None, Place | None]:
     """
     framework = place = None
     for frame in takewhile(lambda frame: not is_users(frame.f_code.co_filename), frames()):
-        if found := framework_of(frame.f_code.co_filename):
+        if (found := framework_of(frame.f_code.co_filename)) and not _leaves_it_to_the_loop(frame):
             framework, place = found, place or _loss_place(frame)
     return framework, place
+
+
+def _leaves_it_to_the_loop(frame: FrameType) -> bool:
+    """Return whether this is an Accelerator that doesn't accumulate. The fixes are then those of plain PyTorch."""
+    return getattr(dict(locals_of(frame)).get("self"), "gradient_accumulation_steps", None) == 1
 
 
 def _loss_place(frame: FrameType) -> Place | None:

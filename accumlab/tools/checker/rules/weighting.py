@@ -96,8 +96,8 @@ def uneven_lengths(log: Log) -> Iterator[Finding | NotChecked]:
                 f"weighted as if it had the usual {usual}"
             )
             fix = (
-                "if the loop steps when `i % n == 0`, write `(i + 1) % n == 0`. If the run was resumed in the middle "
-                "of a window, save checkpoints only after a step"
+                "if the loop steps when `i % n == 0`, write `(i + 1) % n == 0`. If this run resumed an earlier one, "
+                "let that run stop only at the end of a window"
             )
             yield finding("misscaled-loss", short.calls[0].place, message, fix, short.step.clock, Section.LAST_WINDOW)
         longer = [window for window in own if usual < len(window.calls) < 2 * usual]

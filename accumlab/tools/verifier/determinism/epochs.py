@@ -3,10 +3,12 @@
 import builtins
 import copy
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
@@ -15,6 +17,19 @@ from accumlab._patching import wrapped
 from accumlab.tools.verifier.determinism.seeds import rank_and_world
 from accumlab.tools.verifier.runs import FIRST_STEPS, Epoch, Settings, Trace
 from accumlab.trace.places import frames, is_a_wrapper, is_users
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One pass over a batch sampler."""
+
+    length: int  # in samples, before any are left out
+    batches: int  # after that
+    batch_size: int = 0
+    drawn: int = 0  # samples
+    drawn_at_first_step: int = 0
+    is_finished: bool = False
+    is_listed: bool = False  # the program read it all beforehand, so `drawn` doesn't tell where the loop is
 
 
 class Epochs:
@@ -30,12 +45,9 @@ class Epochs:
 
     def __init__(self, settings: Settings, trace: Trace) -> None:
         self._short, self._trace = settings.short_epoch, trace
-        self._drawn: Counter[int] = Counter()  # samples, in all epochs
-        self._drawn_at_first_step: Counter[int] = Counter()
-        self._finished: set[int] = set()
-        self._open: Counter[int] = Counter()
-        self._latest = 0
-        self._training = 0  # the longest that was being read at a backward call
+        self._open: list[_Pass] = []
+        self._latest = _Pass(0, 0)
+        self._training = self._latest  # the first of the longest passes that were being read at a backward call
         self._data_sets: dict[int, int] = {}  # the length of each one's data set
         self._custom: set[int] = set()  # those of another class. A BatchSampler inside one is left alone
         self._patches = ExitStack()  # those that are made during the run
@@ -48,21 +60,29 @@ class Epochs:
 
     def backward_begins(self) -> None:
         if len(self._trace.steps) < 2:
-            self._training = max(self._training, self._latest, *+self._open)
+            self._training = max(self._training, *reversed(self._open), self._latest, key=attrgetter("length"))
 
     def step_begins(self, number: int) -> None:
-        """Note where the epoch stands. A loader may read ahead, so a window is counted from step 1 to step 2."""
-        length, trace = self._training, self._trace
-        trace.saw_an_epochs_end = length in self._finished
-        trace.is_shortened = bool(length and self._left_out(length))
+        """Note where the epoch stands."""
+        training, trace = self._training, self._trace
+        trace.is_shortened = bool(training.length and self._left_out(training.length))
         if number == 1:
-            self._drawn_at_first_step = self._drawn.copy()
-        elif number == 2 and (window := self._drawn[length] - self._drawn_at_first_step[length]):
-            world = rank_and_world()[1]
+            training.drawn_at_first_step = training.drawn
+            training.is_listed = training.is_finished and training.batches > trace.backwards
+        elif number == 2 and (window := self._samples_in_a_step()):
+            length, world = training.length, rank_and_world()[1]
             ranks = world if abs(length * world - self._data_sets.get(length, 0)) < world else 1
-            # Once the epoch has run out, that count may be too low. There are then three steps at most.
-            window = max(window, math.ceil(length / FIRST_STEPS)) if trace.saw_an_epochs_end else window
             trace.epoch = Epoch(length * ranks, window * ranks, ranks)
+        trace.saw_an_epochs_end = number >= training.batches if training.is_listed else training.is_finished
+
+    def _samples_in_a_step(self) -> int:
+        """Return 0 if that is not known. A loader may read ahead, so a window is counted from step 1 to step 2."""
+        training = self._training
+        if training.is_listed:  # several backward calls in a step may be several batches, or several losses of one
+            return training.batch_size if self._trace.steps[0].backwards == 1 else 0
+        window = training.drawn - training.drawn_at_first_step
+        # Once the epoch has run out, that count may be too low. There are then three steps at most.
+        return max(window, math.ceil(training.length / FIRST_STEPS)) if training.is_finished else window
 
     def _batches(self, original: Any, batches: BatchSampler) -> Iterator[list[int]]:
         if not isinstance(batches.sampler, Sized) or len(batches.sampler) in self._custom:
@@ -75,16 +95,14 @@ class Epochs:
 
     def _counted(self, batches: Iterable[list[int]], length: int, last: int) -> Iterator[list[int]]:
         """Yield an epoch's batches, and count their samples. `last` is the number of its last batch."""
-        self._open[length] += 1
+        self._open.append(this := _Pass(length, last))
         try:
             for number, batch in enumerate(batches, 1):
-                self._drawn[length] += len(batch)
-                self._latest = length
-                if number == last:
-                    self._finished.add(length)
+                this.batch_size, this.drawn = max(this.batch_size, len(batch)), this.drawn + len(batch)
+                this.is_finished, self._latest = number >= last, this
                 yield batch
         finally:
-            self._open[length] -= 1
+            self._open.remove(this)
 
     def _left_out(self, length: int) -> int:
         """Return how many indices to leave out of a sampler of that length, which may be one rank's share."""

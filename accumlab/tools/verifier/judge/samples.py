@@ -76,7 +76,10 @@ def compare_samples(reference: Sequence[RunStep], candidate: Sequence[RunStep], 
     # A list has an entry for each sample, as a detector's images do, if its length follows the split.
     lengths = _list_lengths(reference), _list_lengths(candidate)
     listed = {name for name in lengths[0].keys() & lengths[1].keys() if lengths[0][name] != lengths[1][name]}
-    theirs, ours = _channels(reference, listed), _channels(candidate, listed)
+    # An argument is data if it looks so in any call: a few samples' lengths or labels can look like a mask by chance.
+    inputs = (_as_sample(given, listed) for step in [*reference, *candidate] for given in step.inputs)
+    data = {given.channel for given in inputs if not _is_structure(given)}
+    theirs, ours = _channels(reference, listed, data), _channels(candidate, listed, data)
     dealings = reference[0].dealing, candidate[0].dealing
 
     def compare(their_name: str, our_name: str) -> Samples:
@@ -101,18 +104,18 @@ def _per_role(samples: Samples, roles: set[float]) -> Samples:
     return replace(samples, counts=(int(theirs / each), int(ours / each)))
 
 
-def _channels(ranks: Sequence[RunStep], listed: set[str]) -> dict[str, Channel]:
+def _channels(ranks: Sequence[RunStep], listed: set[str], data: set[str]) -> dict[str, Channel]:
     channels: dict[str, Channel] = defaultdict(lambda: [[] for _ in ranks])
     for rank, step in enumerate(ranks):
         for _, call in itertools.groupby(sorted(step.inputs, key=attrgetter("call")), attrgetter("call")):
-            for given in _with_samples([_as_sample(given, listed) for given in call]):
+            for given in _with_samples([_as_sample(given, listed) for given in call], data):
                 channels[given.channel][rank].append(given)
     return dict(channels)
 
 
-def _with_samples(arguments: list[Input]) -> list[Input]:
+def _with_samples(arguments: list[Input], data_channels: set[str]) -> list[Input]:
     """Return the arguments that have a row for each sample. Masks, positions and offsets follow the split."""
-    data = [given for given in arguments if not _is_structure(given)] or arguments[:1]
+    data = [given for given in arguments if given.channel in data_channels] or arguments[:1]
     return [given for given in data if given.shape[0] == data[0].shape[0]]
 
 

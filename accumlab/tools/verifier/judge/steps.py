@@ -128,6 +128,8 @@ class StepByStep:
         cause = "", LESSON_03
         if samples.repeats[1] == samples.repeats[0] * len(self._runs[1].traces) > samples.repeats[0]:
             cause = "Every rank trains on the same samples. Give each its own share.", LESSON_08
+        elif got > expected and "leftover-grad" in self._runs[1].kinds:
+            cause = "That counts the last micro-batches of the epoch before, which got no step of their own.", LESSON_03
         self._judgement.add(Difference("steps", number, message, *cause, ratio=got / expected))
         raise _Stop
 

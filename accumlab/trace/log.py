@@ -98,11 +98,8 @@ class Backward(Event):
     def forward_passes(self) -> int:
         """The graphs of this size that were built since the last call. This one may have one more node, a division."""
         size = self.nodes[1] - self.nodes[0] + 1
-        return (
-            max(self.nodes_created // size, (self.nodes_created - 1) // max(1, size - 1))
-            if size > 2
-            else self.nodes_created // size
-        )
+        passes = self.nodes_created // size
+        return max(passes, (self.nodes_created - 1) // (size - 1)) if size > 2 else passes
 
     @property
     def unused(self) -> bool:

@@ -217,9 +217,8 @@ class _Passes:
 
         self.replay.rewind(index)
         with suppress(StopPass):
-            if part := self.terms.weighted_losses(
-                index, self.trace.follow(index, visit, at_kept, self.trace.start(position))
-            ):
+            losses = self.trace.follow(index, visit, at_kept, self.trace.start(position))
+            if part := self.terms.weighted_losses(index, losses):
                 roots.append((weighted_sum(part), None))
         gradients = _gradients(roots, probes)
         if following and len(probes) > 2:

@@ -94,7 +94,7 @@ class ForwardTrace:
 
     def note_input(self, index: int, position: int, x: Tensor) -> None:
         """Keep a few numbers of a call's input, to see whether later passes repeat them."""
-        if position == 0 or self.sites[position - 1].has_statistics:
+        if position == 0 or self.sites[position - 1].mean_and_variance:
             row = x.detach()[-1].flatten()
             sample = row[:: 1 + len(row) // SAMPLED].clone()
             if (first := self.inputs.setdefault((index, position), sample)) is not sample:

@@ -77,7 +77,7 @@ class BatchNormSite:
         self.dtype = x.dtype if given is None else given.dtype
         self.size = 0
         self.mean = self.squares = torch.zeros(self.channels, dtype=widest_float(x.device), device=x.device)
-        self.has_statistics: tuple[Tensor, Tensor] | None = None
+        self.mean_and_variance: tuple[Tensor, Tensor] | None = None
         self.correction: tuple[Tensor, Tensor, Tensor] | None = None
         self.needs_gradient = False
 
@@ -109,11 +109,11 @@ class BatchNormSite:
             self._merge(size, mean.to(self.mean.device), squares.to(self.mean.device))
         if self.size < 2:
             raise ValueError("BatchNorm needs more than 1 value a channel in the whole window; use a longer window")
-        self.has_statistics = (self.mean.to(self.dtype), (self.squares / self.size).to(self.dtype))
+        self.mean_and_variance = (self.mean.to(self.dtype), (self.squares / self.size).to(self.dtype))
 
     def normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        if self.has_statistics:
-            mean, variance = self.has_statistics
+        if self.mean_and_variance:
+            mean, variance = self.mean_and_variance
         else:  # a stand-in that lets the first pass run on to its end
             variance, mean = (value.to(self.dtype) for value in statistics(x))
         return F.batch_norm(x, mean, variance, weight, bias, False, 0.0, self.call.eps)

@@ -91,9 +91,13 @@ def _flush(streams: list[Any]) -> None:
 @contextmanager
 def _read_only(connection: Any) -> Iterator[None]:
     """Have SQLite refuse a connection's writes, if it has a file."""
+
+    def restore() -> None:
+        with suppress(sqlite3.ProgrammingError):  # the run may have closed the connection
+            cursor.execute(f"PRAGMA query_only = {before}")
+
     sqlite3 = sys.modules["sqlite3"]
     with ExitStack() as stack:
-        stack.enter_context(suppress(sqlite3.ProgrammingError))  # the run may close the connection
         with suppress(sqlite3.DatabaseError):  # it is closed already, or only another thread may use it
             cursor = sqlite3.Cursor(connection)  # this one gives plain rows, whatever the connection's row_factory
             files = [os.path.basename(os.fsdecode(row[2])) for row in cursor.execute("PRAGMA database_list")]
@@ -101,5 +105,5 @@ def _read_only(connection: Any) -> Iterator[None]:
             # IPython saves its history while a cell runs, and stops for good after one error.
             if any(files) and "history.sqlite" not in files:
                 cursor.execute("PRAGMA query_only = 1")
-                stack.callback(cursor.execute, f"PRAGMA query_only = {before}")
+                stack.callback(restore)
         yield

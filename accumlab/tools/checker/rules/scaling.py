@@ -276,9 +276,8 @@ def _scaling_of(series: Series, window: Window) -> SeriesScaling:
         shares = [count / window.ranks for count in counts]
         weights = [term.weight * _product(window.rescaling) * share for term, share in zip(series, shares, strict=True)]
         found.append(SeriesScaling(window, series, _scale(series, chains, shares, weights, window), weights))
-    return min(
-        found, key=lambda scaling: scaling.scale.value, default=SeriesScaling(window, series, WeightSum.UNKNOWN, [])
-    )
+    unknown = SeriesScaling(window, series, WeightSum.UNKNOWN, [])
+    return min(found, key=lambda scaling: scaling.scale.value, default=unknown)
 
 
 def _readings(series: Series) -> Iterator[Sequence[float]]:
